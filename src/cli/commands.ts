@@ -1,0 +1,3 @@
+import { defineGroup } from "./command.js";
+
+export default defineGroup({});

@@ -1,0 +1,1 @@
+export { type ErrorCode, LazuliError } from "./errors.js";

@@ -1,0 +1,28 @@
+import { createRequire } from "node:module";
+import type * as Koffi from "koffi";
+import { LazuliError } from "../errors.js";
+
+/** Required rather than imported: the CommonJS entry loads faster, and start-up time counts. */
+export const koffi: typeof Koffi = createRequire(import.meta.url)("koffi");
+
+/** Runs `make` at the first call and keeps its result, so that only what is used gets loaded. */
+export function once<T>(make: () => T): () => T {
+  let made: { value: T } | undefined;
+  return () => {
+    made ??= { value: make() };
+    return made.value;
+  };
+}
+
+/** Opens a shared library of the host, or says which package holds it. */
+export function systemLibrary(file: string, debianPackage: string): Koffi.LibraryHandle {
+  try {
+    return koffi.load(file);
+  } catch (cause) {
+    const remedy = `Install it (on Debian and Ubuntu: apt install ${debianPackage}).`;
+    throw new LazuliError("HOST", `this host has no ${file}`, { remedy, cause });
+  }
+}
+
+/** The symbols of the running process: the C library, and the zlib built into Node. */
+export const self = once(() => koffi.load(null));
