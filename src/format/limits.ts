@@ -9,6 +9,8 @@ export const LIMITS = {
   /** A manifest, an index or an image configuration. */
   documentBytes: 8 * MiB,
   layers: 1024,
+  /** Indexes inside an index, at any depth. */
+  nestedIndexes: 64,
   entries: 10_000_000,
   pathDepth: 1024,
   /** All extended attributes of one inode. */
