@@ -20,9 +20,13 @@ export interface ImageSpec extends CacheOptions {
         platform?: string | undefined;
         /** The digest of the manifest or index to use, whatever the reference's tag names now. */
         manifest?: string | undefined;
+        /** The text of that document, if the caller has it already. It is checked against the digest. */
+        manifestText?: string | undefined;
       }
     /** A bootstrap file, as `nydusd` is given one. */
     | { bootstrap: string; backend: Backend };
+  /** In `pinned`: the part of the cache that the image was opened in, which it keeps when credentials rotate. */
+  scope?: string | undefined;
   /** Paths to fetch in the background, before those of the image's own prefetch table. */
   prefetchPaths?: string[] | undefined;
   /** Fetch the whole image in the background, after which it needs no registry. */
@@ -65,11 +69,6 @@ export interface Image {
   config(): Promise<ImageConfig | undefined>;
   /** Copies verified bytes of `file` from `offset` to `into` and returns their count, or throws `Pending`. */
   readFile(file: Inode, offset: number, into: Buffer): number;
-  /**
-   * Starts the work that a mount wants in the background: the start-up pack, hints, guesses, validation and sealing.
-   * Resolves when the tree may be mounted.
-   */
-  start(): Promise<void>;
   /** For each device, its cache file if that is whole and checked, so that the kernel can read it without us. */
   sealedFiles(): (string | undefined)[];
   /**
