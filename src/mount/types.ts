@@ -1,8 +1,8 @@
 // The contract between the FUSE protocol and its transports.
 
 /**
- * Answers one FUSE request: the header, then the body if there is one. Call it with no buffers for a request that takes
- * no answer. The buffers are reused once it returns.
+ * Answers one FUSE request with the bytes of `buffers`, joined: a `fuse_out_header`, then the body if there is one.
+ * Call it with no buffers for a request that takes no answer. The buffers are reused once it returns.
  */
 export type Reply = (buffers: Buffer[]) => void;
 
