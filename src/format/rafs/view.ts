@@ -46,6 +46,11 @@ export interface TreeView {
   ranges(file: Inode, offset: number, length: number): DeviceRange[];
   /** The bootstrap blocks that hold `inode`: its record, xattrs and chunk indexes, and its entries or target. */
   blocksOf(inode: Inode): number[];
+  /**
+   * Checks the xattrs and the target of `inode`, and that all its metadata lies in the bootstrap. Returns how many bytes
+   * that takes, and where the last of them ends.
+   */
+  audit(inode: Inode): { bytes: number; end: number };
   /** The nids of the prefetch table, most wanted first. */
   prefetch(): number[];
 }
