@@ -35,6 +35,7 @@ import type { BlockSource, DeviceRange, DirectoryEntry, Inode, TreeView } from "
 const NULL_ADDRESS = 0xffffffff;
 
 interface StoredInode extends Inode {
+  nlink: number;
   layout: number;
   /** A block address, a chunk format or a device number, by the type. */
   union: number;
