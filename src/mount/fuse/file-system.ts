@@ -5,7 +5,7 @@ import type { ByteString } from "../../format/tree.js";
 export const ROOT_NODE = 1;
 
 /**
- * Nodes are numbers below 2^40, and are all the state there is. The peer may be hostile and name any node, offset or
+ * Nodes are numbers below 2^53, and are all the state there is. The peer may be hostile and name any node, offset or
  * name. Any method may throw `Pending`, to be called again, or an `Errno`; whatever else it throws is logged and is EIO.
  */
 export interface FileSystem {
@@ -25,6 +25,8 @@ export interface FileSystem {
   read(file: number, offset: number, into: Buffer): number;
   /** Whether to fail this readahead, so that the kernel asks for just the page that it needs. */
   declinesReadahead?(file: number, offset: number, length: number): boolean;
+  /** Marks the one exception: a directory that gains and loses entries, and whose mtime changes whenever it does. */
+  mayChange?(directory: number): boolean;
 }
 
 /** An error number to answer with. It is thrown, but is no `Error`, as it needs no stack. */

@@ -181,10 +181,10 @@ function answer(fs: FileSystem, request: Buffer, options: HandlerOptions): numbe
       return writeListing(fs, node, offset, size, opcode === Opcode.READDIRPLUS);
     }
     case Opcode.LOOKUP:
-      return writeEntry(fs, BODY, fs.lookup(node, nameAt(request, ARGS, ENAMETOOLONG)));
+      return writeEntry(fs, BODY, node, fs.lookup(node, nameAt(request, ARGS, ENAMETOOLONG)));
     case Opcode.GETATTR:
       out.fill(0, BODY, BODY + AttrOut.size);
-      writeU64(BODY + AttrOut.offsets.attrValid, FOREVER);
+      writeU64(BODY + AttrOut.offsets.attrValid, lifetime(fs, node));
       writeAttr(BODY + AttrOut.size, fs.attributes(node));
       return AttrOut.size + Attr.size;
     case Opcode.READLINK:
@@ -271,13 +271,18 @@ function writeAttr(at: number, inode: Inode): void {
   fields.setUint32(at + to.flags, 0, true);
 }
 
+/** For how many seconds the kernel may keep the attributes of `node`, and the names in it. */
+function lifetime(fs: FileSystem, node: number): number {
+  return fs.mayChange?.(node) ? 0 : FOREVER;
+}
+
 /** Without a `node`, the entry is a miss that the kernel remembers. */
-function writeEntry(fs: FileSystem, at: number, node: number | undefined): number {
+function writeEntry(fs: FileSystem, at: number, directory: number, node: number | undefined): number {
   for (let word = 0; word < (node ? EntryOut.size : ENTRY_SIZE); word += 8) fields.setFloat64(at + word, 0);
-  writeU64(at + EntryOut.offsets.entryValid, FOREVER);
+  writeU64(at + EntryOut.offsets.entryValid, lifetime(fs, directory));
   if (node) {
     writeU64(at + EntryOut.offsets.nodeid, node);
-    writeU64(at + EntryOut.offsets.attrValid, FOREVER);
+    writeU64(at + EntryOut.offsets.attrValid, lifetime(fs, node));
     writeAttr(at + EntryOut.size, fs.attributes(node));
   }
   return ENTRY_SIZE;
@@ -292,7 +297,7 @@ function writeListing(fs: FileSystem, directory: number, from: number, size: num
       if (at === BODY) throw EINVAL;
       break;
     }
-    if (plus) at += writeEntry(fs, at, name === "." || name === ".." ? undefined : fs.nodeOf(nid));
+    if (plus) at += writeEntry(fs, at, directory, name === "." || name === ".." ? undefined : fs.nodeOf(nid));
     fields.setFloat64(end - 8, 0);
     writeU64(at + Dirent.offsets.ino, nid);
     writeU64(at + Dirent.offsets.off, next);
