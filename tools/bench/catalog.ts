@@ -45,8 +45,8 @@ export const IMAGES: Record<string, ImageRecipe> = {
   },
   "python-next": {
     layers: [
-      "ca-certificates netbase",
-      "python3 libexpat1/bookworm-security",
+      "ca-certificates netbase libssl3/bookworm-security",
+      "python3",
       "python3-numpy python3-scipy python3-pandas",
     ],
     rebuilt: true,
@@ -59,11 +59,16 @@ export const IMAGES: Record<string, ImageRecipe> = {
   },
 };
 
+/** The images that Lazuli was tuned on. `ruby` and `php` are there to confirm the results. */
+export const MAIN_IMAGES = ["node", "python", "jdk"];
+
 export const PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 export const LINKS = {
   slow: { megabits: 24, roundTripMs: 20 },
   wan: { megabits: 100, roundTripMs: 30 },
   lan: { megabits: 1000, roundTripMs: 10 },
+  /** For suites that do not measure the network. */
+  loopback: { megabits: 100_000, roundTripMs: 0 },
 };
 export type LinkName = keyof typeof LINKS;

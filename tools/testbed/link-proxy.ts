@@ -5,12 +5,12 @@
 // abandoned download wastes one round trip of bandwidth, as on a real link.
 import { type AddressInfo, connect, createServer, type Socket } from "node:net";
 import { setPriority } from "node:os";
-import type { Traffic } from "./link.js";
+import type { Request, Traffic } from "./link.js";
 
 const [serverPort, megabits, roundTripMs] = process.argv.slice(2).map(Number);
 const bytesPerMs = megabits * 125;
 /** How much is read from the server ahead of the link: enough to ride out a late timer. */
-const QUEUE_BYTES = Math.max(1 << 17, 16 * bytesPerMs);
+const QUEUE_BYTES = Math.min(Math.max(1 << 17, 16 * bytesPerMs), 1 << 22);
 /** Timers tick each millisecond, so sending half of one early makes the mean error zero. */
 const EARLY_MS = 0.5;
 
@@ -21,6 +21,7 @@ interface Flow {
   queue: Buffer[];
   queued: number;
   serverClosed: boolean;
+  request?: Request;
 }
 
 let traffic: Traffic = { bytes: 0, connections: 0, requests: [] };
@@ -43,6 +44,10 @@ function send(flow: Flow, bytes: number): void {
   client.uncork();
   flow.queued -= bytes;
   traffic.bytes += bytes;
+  if (flow.request) {
+    flow.request.bytes += bytes;
+    flow.request.answeredAt = Date.now();
+  }
   freeAt += bytes / bytesPerMs;
   if (flow.queued < QUEUE_BYTES) flow.server.resume();
   if (flow.queued === 0 || client.writableNeedDrain) sending.delete(flow);
@@ -70,10 +75,13 @@ function offer(flow: Flow): void {
   transmit();
 }
 
-function noteRequest(bytes: Buffer): void {
+function noteRequest(flow: Flow, bytes: Buffer): void {
   const head = bytes.toString("latin1", 0, 2048);
   const line = /^([A-Z]+ \S+) HTTP\/1\.[01]\r\n/.exec(head)?.[1];
-  if (line) traffic.requests.push({ at: Date.now(), line, range: /^range: *bytes=(.*)/im.exec(head)?.[1] });
+  if (!line) return;
+  const now = Date.now();
+  flow.request = { line, range: /^range: *bytes=(.*)/im.exec(head)?.[1], sentAt: now, answeredAt: now, bytes: 0 };
+  traffic.requests.push(flow.request);
 }
 
 function accept(client: Socket): void {
@@ -89,7 +97,7 @@ function accept(client: Socket): void {
   traffic.connections++;
 
   client.on("data", (bytes) => {
-    noteRequest(bytes);
+    noteRequest(flow, bytes);
     reachServer(() => server.write(bytes));
   });
   client.on("drain", () => offer(flow));

@@ -7,12 +7,21 @@ export interface LinkShape {
   roundTripMs: number;
 }
 
+export interface Request {
+  /** "GET /v2/..." */
+  line: string;
+  range: string | undefined;
+  /** When the client sent it, and when it got the last byte of the answer, as `Date.now()`. */
+  sentAt: number;
+  answeredAt: number;
+  bytes: number;
+}
+
 export interface Traffic {
   /** Sent towards clients, HTTP headers included. */
   bytes: number;
   connections: number;
-  /** In order, each with the time (as `Date.now()`) at which the client sent it. */
-  requests: { at: number; line: string; range: string | undefined }[];
+  requests: Request[];
 }
 
 export interface Link {

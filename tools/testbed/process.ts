@@ -1,10 +1,11 @@
 // Child processes that never outlive the test or benchmark that started them.
 import { type ChildProcess, type SpawnOptions, spawn } from "node:child_process";
 import { once } from "node:events";
+import type { Readable } from "node:stream";
 import { setTimeout as sleep } from "node:timers/promises";
 
 export interface RunOptions extends Pick<SpawnOptions, "cwd" | "env"> {
-  input?: string;
+  input?: string | Readable;
   timeoutMs?: number;
 }
 
@@ -47,7 +48,9 @@ export function start(argv: readonly string[], { input, timeoutMs, ...options }:
     });
   }
   // A program may exit without reading its input; its status tells the rest.
-  child.stdin.on("error", () => {}).end(input);
+  child.stdin.on("error", () => {});
+  if (typeof input === "object") input.pipe(child.stdin);
+  else child.stdin.end(input);
   const exited = once(child, "exit").then(([code, signal]) => {
     ended = true;
     return code ?? signal;

@@ -29,6 +29,16 @@ export async function removeDir(dir: string): Promise<void> {
   await run(["rm", "-rf", "--one-file-system", dir]);
 }
 
+/** Calls `use` with a new folder, and removes that afterwards. */
+export async function withTempDir<T>(use: (dir: string) => Promise<T>, parent?: string): Promise<T> {
+  const dir = tempDir(parent);
+  try {
+    return await use(dir);
+  } finally {
+    await removeDir(dir);
+  }
+}
+
 export async function freePort(): Promise<number> {
   const server = createServer().listen(0, "127.0.0.1");
   await once(server, "listening");
