@@ -129,8 +129,11 @@ async function filesRead({ bench, image, dir }: Job): Promise<string[]> {
         a.first_access_time_secs - b.first_access_time_secs || a.first_access_time_nanos - b.first_access_time_nanos,
     );
     const listing = await run(["find", root, "-xdev", "-type", "f", "-printf", "%i\\t/%P\\n"]);
-    const paths = new Map(listing.split("\n").map((line) => line.split("\t") as [string, string]));
-    return reads.flatMap(({ ino }) => paths.get(String(ino)) ?? []);
+    const paths = new Map<number, string>();
+    // The top byte of an inode number is the index of its file system within the daemon.
+    for (const [, ino, path] of listing.matchAll(/(\d+)\t(.*)/g))
+      paths.set(Number(BigInt.asUintN(56, BigInt(ino))), path);
+    return reads.flatMap(({ ino }) => paths.get(ino) ?? []);
   });
 }
 
