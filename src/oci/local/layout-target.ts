@@ -1,0 +1,105 @@
+// Writing an OCI image layout. Every file appears under its name only once it is whole.
+import { createHash, randomUUID } from "node:crypto";
+import { existsSync, mkdirSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { rename, rm, writeFile } from "node:fs/promises";
+import { dirname } from "node:path";
+import { parseIndex } from "../manifest.js";
+import { ANNOTATION, MEDIA } from "../media.js";
+import { formatReference, type LocalReference } from "../reference.js";
+import { oneAtATime, referrersUpdate } from "../referrers.js";
+import type { Descriptor, Document, ImageSource, ImageTarget, Index } from "../types.js";
+import { writeFailure } from "./files.js";
+import { blobPath, LayoutSource } from "./layout.js";
+
+export class LayoutTarget implements ImageTarget {
+  readonly name: string;
+  readonly #folder: string;
+  readonly #tag: string;
+  readonly #inTurn = oneAtATime();
+
+  constructor(reference: LocalReference, folder = reference.path) {
+    this.name = formatReference(reference);
+    this.#folder = folder;
+    this.#tag = reference.tag ?? "latest";
+  }
+
+  async hasBlob(digest: string): Promise<boolean> {
+    return existsSync(this.#path(digest));
+  }
+
+  async writeBlob(content: Iterable<Buffer> | AsyncIterable<Buffer>): Promise<{ digest: string; size: number }> {
+    const hash = createHash("sha256");
+    let size = 0;
+    async function* measured() {
+      for await (const bytes of content) {
+        hash.update(bytes);
+        size += bytes.length;
+        yield bytes;
+      }
+    }
+    const digest = await this.#store(measured(), () => `sha256:${hash.digest("hex")}`);
+    return { digest, size };
+  }
+
+  async copyBlob(source: ImageSource, blob: Descriptor): Promise<void> {
+    if ((await this.hasBlob(blob.digest)) && statSync(this.#path(blob.digest)).size === blob.size) return;
+    await this.#store(source.openBlob(blob), () => blob.digest);
+  }
+
+  async writeManifest(document: Document, tag?: string): Promise<void> {
+    await this.#store([document.bytes], () => document.descriptor.digest);
+    if (tag !== undefined) this.#setTag(tag, document.descriptor);
+    if (!document.bytes.includes('"subject"')) return;
+    await this.#inTurn(async () => {
+      const layout = new LayoutSource({ transport: "oci", path: this.#folder });
+      const update = await referrersUpdate((name) => layout.readTag(name), document).finally(() => layout.close());
+      if (update) await this.writeManifest(update.index, update.tag);
+    });
+  }
+
+  commit(document: Document): Promise<void> {
+    return this.writeManifest(document, this.#tag);
+  }
+
+  async close(): Promise<void> {}
+
+  #path(digest: string): string {
+    return `${this.#folder}/${blobPath(digest)}`;
+  }
+
+  #temporary(): string {
+    return `${this.#folder}/.partial-${randomUUID()}`;
+  }
+
+  async #store(content: Iterable<Buffer> | AsyncIterable<Buffer>, digestAtEnd: () => string): Promise<string> {
+    const temporary = this.#temporary();
+    try {
+      mkdirSync(this.#folder, { recursive: true });
+      await writeFile(temporary, content);
+      const digest = digestAtEnd();
+      mkdirSync(dirname(this.#path(digest)), { recursive: true });
+      await rename(temporary, this.#path(digest));
+      return digest;
+    } catch (error) {
+      await rm(temporary, { force: true }).catch(() => {});
+      throw writeFailure(this.#folder, error);
+    }
+  }
+
+  /** It does not yield between reading the index and replacing it, so no other write of ours comes between. */
+  #setTag(tag: string, { mediaType, digest, size }: Descriptor): void {
+    const file = `${this.#folder}/index.json`;
+    const temporary = this.#temporary();
+    const empty: Index = { schemaVersion: 2, mediaType: MEDIA.ociIndex, manifests: [] };
+    try {
+      const index = existsSync(file) ? parseIndex(readFileSync(file)) : empty;
+      index.manifests = index.manifests.filter(({ annotations }) => annotations?.[ANNOTATION.refName] !== tag);
+      index.manifests.push({ mediaType, digest, size, annotations: { [ANNOTATION.refName]: tag } });
+      writeFileSync(`${this.#folder}/oci-layout`, JSON.stringify({ imageLayoutVersion: "1.0.0" }));
+      writeFileSync(temporary, JSON.stringify(index), { flush: true });
+      renameSync(temporary, file);
+    } catch (error) {
+      throw writeFailure(file, error);
+    }
+  }
+}
