@@ -19,6 +19,8 @@ export interface MountOptions {
   driver?: Driver | "auto" | undefined;
   /** Let set-user-id bits and device nodes work, as a container's root needs. Use it only below a private folder. */
   rootfs?: boolean | undefined;
+  /** Put EROFS on loop devices, as kernels before 6.12 need, even where it could mount files. */
+  loop?: boolean | undefined;
 }
 
 /** An image that the serving process has opened. Its start-up pack streams from then on. */

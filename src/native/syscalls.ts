@@ -49,6 +49,7 @@ let running = 0;
 const strerror = libc("const char *strerror(int)");
 const read = libc("intptr_t read(int, void *, size_t)");
 const write = libc("intptr_t write(int, const void *, size_t)");
+const poll = libc("int poll(void *, unsigned long, int)");
 const fcntl = libc("int fcntl(int, int, long)");
 const memfdCreate = libc("int memfd_create(const char *, unsigned int)");
 const mmap = libc("intptr_t mmap(void *, size_t, int, int, int, int64_t)");
@@ -65,6 +66,11 @@ export function tryRead(fd: number, into: Buffer): number {
 export function tryWrite(fd: number, bytes: Buffer): number {
   const count = write()(fd, bytes, bytes.length);
   return count < 0 ? -koffi.errno() : count;
+}
+
+/** Whether the other side of `fd` is gone for good. It reads nothing. */
+export function isHungUp(fd: number): boolean {
+  return poll()(Int32Array.of(fd, 0), 1, 0) > 0;
 }
 
 export function duplicate(fd: number): number {

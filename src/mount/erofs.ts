@@ -1,0 +1,96 @@
+// Mounts an image's bootstrap with the kernel's EROFS, over device files that a FUSE session serves.
+//
+// The bootstrap always comes through FUSE, sealed or not. EROFS thereby holds the session open exactly as long as it
+// lives, so the session's end is the one sign of an unmount. Never call this in the process that serves the session.
+import { close, open, openSync } from "node:fs";
+import { promisify } from "node:util";
+import { hasCode } from "../errors.js";
+import { attachMount, createMount, type MountOption, openLoop, willNeed } from "../native/mounts.js";
+import { mountFlags } from "./dev-fuse.js";
+import { type Readahead, stopReadahead } from "./readahead.js";
+
+export interface DeviceLayout {
+  /** For each device, its cache file if the kernel can read that directly. */
+  sealed: (string | null)[];
+  bootstrapSize: number;
+  /** Whether a start-up pack is being followed. */
+  replay: boolean;
+}
+
+export interface ErofsOptions {
+  rootfs?: boolean | undefined;
+  /** Use loop devices even where the kernel can mount files. */
+  loop?: boolean | undefined;
+}
+
+const [openAsync, closeAsync] = [promisify(open), promisify(close)];
+const pathOf = (fd: number) => `/proc/self/fd/${fd}`;
+
+/** EROFS reads metadata a page at a time. So much of a bootstrap that is at hand is read ahead of it, in windows. */
+const WARM_BYTES = 16 * 2 ** 20;
+const WINDOW = 128 * 1024;
+
+/**
+ * Mounts on `path`. `devices` is the root of the served device files.
+ * During a replay the mount starts with readahead off, and the result says how to turn it on again.
+ */
+export async function mountErofs(
+  devices: number,
+  layout: DeviceLayout,
+  path: string,
+  { rootfs, loop }: ErofsOptions = {},
+): Promise<Readahead | undefined> {
+  const opened: number[] = [];
+  const keep = (fd: number) => {
+    opened.push(fd);
+    return fd;
+  };
+  const served = layout.sealed.map((_, index) => `${pathOf(devices)}/${index}`);
+  // By descriptor, as an option holds only 255 bytes.
+  const best = layout.sealed.map((file, index) => {
+    try {
+      return file && index > 0 ? pathOf(keep(openSync(file, "r"))) : served[index];
+    } catch {
+      return served[index];
+    }
+  });
+  const anySealed = opened.length > 0;
+
+  async function create([source, ...blobs]: string[], optional?: MountOption[]): Promise<number> {
+    const options: MountOption[] = [["ro"], ["source", source], ...blobs.map((blob) => ["device", blob] as const)];
+    return keep(await createMount("erofs", mountFlags(rootfs), options, optional));
+  }
+
+  async function onFiles(): Promise<number> {
+    if (layout.sealed[0]) {
+      const bootstrap = keep(await openAsync(served[0], "r"));
+      for (let at = 0; at < Math.min(layout.bootstrapSize, WARM_BYTES); at += WINDOW) willNeed(bootstrap, at, WINDOW);
+    }
+    // `directio` lets readahead run beside the reader, but would bypass the page cache of sealed files.
+    const allServed = () => create(served, process.env.NODIO ? [] : [["directio"]]);
+    if (!anySealed) return allServed();
+    // The kernel refuses cache files that lie on a stacked file system, such as a container's overlay.
+    return create(best).catch(allServed);
+  }
+
+  async function onLoops(): Promise<number> {
+    const loops = [];
+    for (const [index, file] of best.entries()) {
+      const { fd, name } = await openLoop(keep(await openAsync(file, "r")), file === served[index]);
+      keep(fd);
+      loops.push(`/dev/${name}`);
+    }
+    return create(loops);
+  }
+
+  try {
+    const root = await (loop
+      ? onLoops()
+      : onFiles().catch((error) => (hasCode(error, "ENOTBLK") ? onLoops() : Promise.reject(error))));
+    const readahead = layout.replay ? stopReadahead(root) : undefined;
+    await attachMount(root, path);
+    return readahead;
+  } finally {
+    await Promise.all(opened.map((fd) => closeAsync(fd)));
+  }
+}
