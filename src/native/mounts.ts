@@ -1,15 +1,16 @@
 // Mounts and loop devices. Calls that may wait for a FUSE server run off the main thread.
 import { closeSync, openSync } from "node:fs";
+import { open } from "node:fs/promises";
 import { hasCode } from "../errors.js";
-import { struct, u32 } from "../format/struct.js";
-import { checked, libc, offThread } from "./syscalls.js";
+import { struct, u32, u64 } from "../format/struct.js";
+import { checked, libc, O_CLOEXEC, O_NONBLOCK, offThread } from "./syscalls.js";
 
 /** The same bits serve `mount(2)` and `fsmount(2)`. */
 export const MountFlag = { RDONLY: 1, NOSUID: 2, NODEV: 4 } as const;
 
 const AT_FDCWD = -100;
 const CLOEXEC = 1;
-const Syscall = { move_mount: 429, fsopen: 430, fsconfig: 431, fsmount: 432 };
+const Syscall = { move_mount: 429, fsopen: 430, fsconfig: 431, fsmount: 432, openat2: 437 };
 const Fsconfig = { SET_FLAG: 0, SET_STRING: 1, CMD_CREATE: 6 };
 
 const mountCall = libc("int mount(const char *, const char *, const char *, unsigned long, const char *)");
@@ -20,6 +21,7 @@ const fadvise = libc("int posix_fadvise(int, int64_t, int64_t, int)");
 const fsopen = libc("long syscall(long, const char *, long)");
 const fsconfig = libc("long syscall(long, long, long, const char *, const char *, long)");
 const fsmount = libc("long syscall(long, long, long, long)");
+const openat2 = libc("long syscall(long, long, const char *, const void *, size_t)");
 const moveMount = libc("long syscall(long, long, const char *, long, const char *, long)");
 
 export async function mount(source: string, path: string, type: string, flags: number, options: string): Promise<void> {
@@ -57,6 +59,34 @@ export async function createMount(
     return checked("fsmount", fsmount()(Syscall.fsmount, context, CLOEXEC, flags));
   } finally {
     closeSync(context);
+  }
+}
+
+/** Whether the kernel lets this process make a file system of `type`, loading its module if need be. */
+export function hasFileSystem(type: string): boolean {
+  const context = fsopen()(Syscall.fsopen, type, CLOEXEC);
+  if (context >= 0) closeSync(context);
+  return context >= 0;
+}
+
+const OpenHow = struct({ flags: u64, mode: 8, resolve: u64 });
+
+/** Opens `path` for reading as if `root` were `/`: no symlink leads out of it, and a FIFO does not block. */
+export async function openInRoot(root: string, path: string): Promise<number> {
+  const [NO_MAGICLINKS, IN_ROOT] = [0x2, 0x10];
+  const how = OpenHow.encode({ flags: O_CLOEXEC | O_NONBLOCK, resolve: NO_MAGICLINKS | IN_ROOT });
+  const folder = await open(root);
+  try {
+    for (let tries = 1; ; tries++) {
+      try {
+        return await offThread(`open ${path}`, openat2, Syscall.openat2, folder.fd, path, how, how.length);
+      } catch (error) {
+        // A `..` met a rename or a mount anywhere on the host.
+        if (!hasCode(error, "EAGAIN") || tries === 100) throw error;
+      }
+    }
+  } finally {
+    await folder.close();
   }
 }
 

@@ -50,6 +50,7 @@ const strerror = libc("const char *strerror(int)");
 const read = libc("intptr_t read(int, void *, size_t)");
 const write = libc("intptr_t write(int, const void *, size_t)");
 const poll = libc("int poll(void *, unsigned long, int)");
+const pipe2 = libc("int pipe2(void *, int)");
 const fcntl = libc("int fcntl(int, int, long)");
 const memfdCreate = libc("int memfd_create(const char *, unsigned int)");
 const mmap = libc("intptr_t mmap(void *, size_t, int, int, int, int64_t)");
@@ -76,6 +77,13 @@ export function isHungUp(fd: number): boolean {
 export function duplicate(fd: number): number {
   const F_DUPFD_CLOEXEC = 1030;
   return checked("dup", fcntl()(fd, F_DUPFD_CLOEXEC, 0));
+}
+
+/** A pipe's end for reading, and its end for writing. */
+export function pipe(): [number, number] {
+  const fds = new Int32Array(2);
+  checked("pipe", pipe2()(fds, O_CLOEXEC));
+  return [fds[0], fds[1]];
 }
 
 /** An empty file in memory, which lives as long as a descriptor or a mapping of it. */

@@ -1,0 +1,18 @@
+import { diagnose, hostChecks } from "../container/doctor.js";
+import { printable } from "../errors.js";
+import { defineCommand } from "./command.js";
+import { cacheFlags, jsonFlag } from "./shared-flags.js";
+
+export default defineCommand({
+  flags: { "cache-dir": cacheFlags["cache-dir"], ...jsonFlag },
+  async run(values) {
+    const findings = await diagnose([...hostChecks({ cacheDir: values["cache-dir"] })]);
+    const width = Math.max(...findings.map(({ name }) => name.length));
+    const lines = findings.map(({ ok, name, detail, neededFor, remedy = "" }) => {
+      const text = ok ? detail : `${detail} (needed for ${neededFor}). ${remedy}`.trim();
+      return `${ok ? "ok     " : "missing"}  ${name.padEnd(width)}  ${printable(text)}`;
+    });
+    console.log(values.json ? JSON.stringify(findings, null, 2) : lines.join("\n"));
+    return findings.some(({ ok, essential }) => essential && !ok) ? 1 : 0;
+  },
+});
