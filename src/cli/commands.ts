@@ -1,3 +1,7 @@
 import { defineGroup } from "./command.js";
 
-export default defineGroup({});
+export default defineGroup({
+  mount: ["Mount an image on a folder until interrupted", () => import("./mount.js")],
+  run: ["Run an image as a container, fetching only what it reads", () => import("./run.js")],
+  doctor: ["Say what this host has and lacks", () => import("./doctor.js")],
+});
