@@ -6,7 +6,7 @@ import { describeError, LazuliError } from "#src/errors.js";
 import { builtFile } from "#src/package.js";
 import { startDockerRegistry } from "../testbed/docker-registry.js";
 import { run } from "../testbed/process.js";
-import { removeDir, tempDir } from "../testbed/scratch.js";
+import { removeDir, removeOnInterrupt, tempDir } from "../testbed/scratch.js";
 import { IMAGES, LINKS } from "./catalog.js";
 import { chart } from "./chart.js";
 import { loadResults, saveRow } from "./results.js";
@@ -43,6 +43,7 @@ async function openBench(
   mkdirSync(work, { recursive: true });
   const registry = await startDockerRegistry(join(work, "registry"));
   const scratch = tempDir(work);
+  removeOnInterrupt(scratch);
   // Pages of one binary are split among all who map it: sharing the harness's would flatter Lazuli's PSS.
   const node = join(scratch, "node");
   copyFileSync(process.execPath, node);

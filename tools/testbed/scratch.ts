@@ -29,6 +29,13 @@ export async function removeDir(dir: string): Promise<void> {
   await run(["rm", "-rf", "--one-file-system", dir]);
 }
 
+/** Makes SIGINT and SIGTERM remove `dir` and end the process. */
+export function removeOnInterrupt(dir: string): void {
+  for (const signal of ["SIGINT", "SIGTERM"] as const) {
+    process.once(signal, () => removeDir(dir).finally(() => process.kill(process.pid, signal)));
+  }
+}
+
 /** Calls `use` with a new folder, and removes that afterwards. */
 export async function withTempDir<T>(use: (dir: string) => Promise<T>, parent?: string): Promise<T> {
   const dir = tempDir(parent);
