@@ -28,19 +28,19 @@ test("the benchmark compares medians with each cell's fastest peer", async () =>
   const results = await resultsOf(
     ["node", "lazuli-recorded", 99],
     ["node", "lazuli-recorded", 1, 9, 0.5],
-    ["node", "nydus", 2],
+    ["node", "nydus", 1.5],
     ["node", "v3-1m-traced", 3],
     ["jdk", "lazuli-recorded", 0.5],
     ["jdk", "nydus", 5],
-    ["jdk", "v3-1m-traced", 4],
+    ["jdk", "v3-1m-traced", 2.25],
   );
   const label = "Fastest peer / Lazuli recorded";
-  assert.equal(line(results, label), `| ${label} | 2.00 | 8.00 | 4.00 |`);
+  assert.equal(line(results, label), `| ${label} | 1.50 | 4.50 | 2.60 |`);
   assert.match(chart(results), /0\.500 s/);
 });
 
 test("the benchmark gives no mean of a link on which an image is missing", async () => {
-  const results = await resultsOf(["node", "lazuli", 1], ["node", "nydus", 2], ["jdk", "nydus", 5]);
+  const results = await resultsOf(["node", "lazuli", 1], ["node", "nydus", 1.5], ["jdk", "nydus", 5]);
   const label = "Fastest unrecorded peer / Lazuli";
-  assert.equal(line(results, label), `| ${label} | 2.00 |`);
+  assert.equal(line(results, label), `| ${label} | 1.50 |`);
 });

@@ -54,8 +54,8 @@ export function cellOf({ rows }: Results, suite: Suite, image: string, link: Lin
   return { link, of, best };
 }
 
-/** Three significant digits, or nothing for a figure that was not measured. */
+/** A count, or three significant digits, or nothing for a figure that was not measured. */
 export function formatFigure(value: number): string {
   if (Number.isNaN(value)) return "";
-  return value >= 100 ? value.toFixed(0) : value.toPrecision(3);
+  return value >= 100 || Number.isInteger(value) ? value.toFixed(0) : value.toPrecision(3);
 }
