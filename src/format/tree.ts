@@ -81,7 +81,7 @@ export interface Blob {
 
 export interface Tree {
   root: Node;
-  /** Blobs in device order. Every chunk's blob is listed. */
+  /** Blobs in device order. Every chunk's blob is listed, once by its id. */
   blobs: Blob[];
   chunkSize: number;
   compressor: Compressor;

@@ -96,7 +96,7 @@ function placeInodes(root: Node) {
 }
 
 function writeInodes(out: Buffer, base: number, placements: Map<Node, Placement>, tree: Tree): void {
-  const devices = new Map(tree.blobs.map((blob, index) => [blob, index + 1]));
+  const devices = new Map(tree.blobs.map((blob, index) => [blob.id, index + 1]));
   const chunkFormat = CHUNK_FORMAT_INDEXES | Math.log2(tree.chunkSize / PAGE);
   const nidOf = (node: Node) => (placements.get(node) as Placement).offset / SLOT_SIZE;
   for (const [node, { offset, nlink, size, xattrSize, tail, blocksOffset, directory }] of placements) {
@@ -124,7 +124,7 @@ function writeInodes(out: Buffer, base: number, placements: Map<Node, Placement>
       ChunkIndex.write(out, alignUp(after, 8) + i * ChunkIndex.size, {
         indexLow: index & 0xffff,
         indexHigh: index >>> 16,
-        device: devices.get(blob) as number,
+        device: devices.get(blob.id) as number,
         block: deviceOffset / PAGE,
       });
     });
@@ -133,9 +133,9 @@ function writeInodes(out: Buffer, base: number, placements: Map<Node, Placement>
 
 /** For each blob, the chunks that `nodes` use, by index. */
 function usedChunks(nodes: Iterable<Node>, blobs: Blob[]): Chunk[][] {
-  const used = new Map(blobs.map((blob) => [blob, new Array<Chunk>(blob.chunkCount)]));
+  const used = new Map(blobs.map((blob) => [blob.id, new Array<Chunk>(blob.chunkCount)]));
   for (const node of nodes)
-    for (const chunk of node.chunks ?? []) (used.get(chunk.blob) as Chunk[])[chunk.index] = chunk;
+    for (const chunk of node.chunks ?? []) (used.get(chunk.blob.id) as Chunk[])[chunk.index] = chunk;
   return [...used.values()].map((chunks) => chunks.filter(Boolean));
 }
 
@@ -206,11 +206,10 @@ export function writeBootstrap(tree: Tree, { chunkTable = true } = {}): Buffer {
 
   const blobTableOffset = alignUp(DEVICE_TABLE_OFFSET + blobs.length * DeviceSlot.size, PAGE);
   const blobTableSize = blobs.length * BlobEntry.size;
+  const hintsOffset = blobTableOffset + blobTableSize;
   const hintsSize = hints.length * 4;
-  // Upstream wants the metadata area of an image with no blobs at 0, so there the hints go after it.
-  const base = blobs.length > 0 ? alignUp(blobTableOffset + blobTableSize + hintsSize, PAGE) - PAGE : 0;
-  const hintsOffset = blobs.length > 0 ? blobTableOffset + blobTableSize : size;
-  const chunkTableOffset = alignUp(Math.max(base + size, hintsOffset + hintsSize), PAGE);
+  const base = alignUp(hintsOffset + hintsSize, PAGE) - PAGE;
+  const chunkTableOffset = base + size;
   const chunkTableSize = chunks.reduce((sum, list) => sum + list.length * ChunkRecord.size, 0);
   checkLimit("metadataBytes", chunkTableOffset + chunkTableSize + PAGE, "bytes in the bootstrap");
 

@@ -14,6 +14,8 @@ export interface Entry extends Attributes {
   /** For a hardlink, the path of the file that it names. Its `mode` then has no type bits. */
   link?: ByteString | undefined;
   xattrs?: Map<ByteString, Buffer> | undefined;
+  /** Where the data starts in the archive, unless the file is sparse. */
+  offset?: number | undefined;
 }
 
 /**
@@ -120,6 +122,7 @@ export class TarReader {
     checkLimit("fileBytes", entry.size, "bytes in a file");
     if (!sparse) {
       this.#dataLeft = isFile(entry) ? stored : 0;
+      entry.offset = start;
       yield entry;
       if (this.#dataLeft > 0) yield* this.#data();
       return;
@@ -248,6 +251,7 @@ function readEntry(header: Buffer, type: string, overrides: Overrides): Entry {
     target: kind === S_IFLNK ? linkName : undefined,
     link: type === "1" ? linkName : undefined,
     xattrs: pax && paxXattrs(pax),
+    offset: undefined,
   };
   if (entry.size < 0) throw malformed("an entry has a negative size");
   return time ? Object.assign(entry, paxTime(time)) : entry;
