@@ -5,3 +5,5 @@ export { startHost } from "./daemon/host.js";
 export { type Mount, mount } from "./daemon/mount.js";
 export type { Driver, HostOptions, MountHost, MountOptions, ServedImage } from "./daemon/types.js";
 export { type ErrorCode, LazuliError } from "./errors.js";
+export { type CopyOptions, copy } from "./oci/copy.js";
+export type { AccessOptions, Credentials, Descriptor } from "./oci/types.js";

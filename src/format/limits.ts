@@ -11,6 +11,8 @@ export const LIMITS = {
   layers: 1024,
   /** Indexes inside an index, at any depth. */
   nestedIndexes: 64,
+  /** Files in an OCI or Docker archive. */
+  archiveMembers: 100_000,
   entries: 10_000_000,
   pathDepth: 1024,
   /** All extended attributes of one inode. */

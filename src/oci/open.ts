@@ -9,7 +9,7 @@ export async function openSource(reference: string, access: AccessOptions = {}):
   const parsed = parseReference(reference);
   if (parsed.transport === "registry") return RegistrySource.open(parsed, access);
   if (parsed.transport === "oci") return new (await import("./local/layout.js")).LayoutSource(parsed);
-  throw new LazuliError("UNSUPPORTED", "archives cannot be read");
+  return (await import("./local/archive.js")).openArchive(parsed);
 }
 
 /** An archive is written whole by `commit`, so that must be the last write. */
@@ -19,6 +19,7 @@ export async function openTarget(reference: string, access: AccessOptions = {}):
     return (await import("./registry/target.js")).RegistryTarget.open(parsed, access);
   if (parsed.digest) throw new LazuliError("USAGE", `the target ${reference} should be named by a tag, not a digest`);
   if (parsed.transport === "oci") return new (await import("./local/layout-target.js")).LayoutTarget(parsed);
+  if (parsed.transport === "oci-archive") return new (await import("./local/archive-target.js")).ArchiveTarget(parsed);
   throw new LazuliError("UNSUPPORTED", `${reference} can be a source, but not a target`, {
     remedy: "Write oci-archive:FILE instead.",
   });

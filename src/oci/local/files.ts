@@ -9,7 +9,10 @@ const PIECE_BYTES = 1024 * 1024;
 
 /** A run of bytes in an open file. */
 export interface Region {
-  file: FileHandle;
+  file: {
+    read(into: Buffer, offset: number, length: number, position: number): Promise<{ bytesRead: number }>;
+    close(): Promise<void>;
+  };
   /** For messages. */
   name: string;
   start: number;
@@ -78,12 +81,19 @@ export async function* readRegion({ file, name, start, size }: Region, reuse?: B
   }
 }
 
-export async function readAll(region: Region): Promise<Buffer> {
-  checkLimit("documentBytes", region.size, `bytes in ${region.name}`);
+/** At most the first `count` bytes. */
+export async function readHead(region: Region, count: number): Promise<Buffer> {
   const pieces: Buffer[] = [];
-  for await (const piece of readRegion(region)) pieces.push(piece);
+  for await (const piece of readRegion({ ...region, size: Math.min(count, region.size) })) pieces.push(piece);
   return Buffer.concat(pieces);
 }
+
+export async function readAll(region: Region): Promise<Buffer> {
+  checkLimit("documentBytes", region.size, `bytes in ${region.name}`);
+  return readHead(region, region.size);
+}
+
+export const isGzip = (head: Buffer) => head[0] === 0x1f && head[1] === 0x8b;
 
 /** A system error in writing to `place`, for people. Any other error is given back as it is. */
 export function writeFailure(place: string, cause: unknown, remedy?: string): unknown {
