@@ -1,0 +1,104 @@
+// One image's way to its blobs. Everything that it fetches passes here, to be measured, counted and cancelled.
+import { setMaxListeners } from "node:events";
+import { hasCode } from "../../errors.js";
+import { type Section, unpackSection } from "../../format/head.js";
+import { readBytes } from "../../oci/manifest.js";
+import type { BlobSource, ImageSource, RangeOptions } from "../../oci/types.js";
+import { Link } from "./link.js";
+
+/** How often bytes that fail their digest are fetched before the read fails. */
+export const ATTEMPTS = 4;
+
+/** Calls `fetch` again while what it brings is damaged. */
+export async function untilIntact<T>(fetch: () => Promise<T>): Promise<T> {
+  for (let attempt = 1; ; attempt++) {
+    try {
+      return await fetch();
+    } catch (error) {
+      if (attempt === ATTEMPTS || !hasCode(error, "DIGEST_MISMATCH")) throw error;
+    }
+  }
+}
+
+export class Remote<Source extends BlobSource = BlobSource> implements BlobSource {
+  readonly link: Link;
+  readonly counts = { fetchedBytes: 0, requests: 0, failedFetches: 0 };
+  readonly #closing = new AbortController();
+  readonly #replaced: Source[] = [];
+  #source: Source;
+
+  constructor(source: Source) {
+    this.#source = source;
+    this.link = Link.to(source);
+    setMaxListeners(0, this.#closing.signal);
+  }
+
+  get name(): string {
+    return this.#source.name;
+  }
+
+  /** Aborted when the image is closed. */
+  get signal(): AbortSignal {
+    return this.#closing.signal;
+  }
+
+  /** Sends later requests through `source`. */
+  replace(source: Source): void {
+    this.#replaced.push(this.#source);
+    this.#source = source;
+    // Requests on the one before may still be under way; those on older ones are long over.
+    if (this.#replaced.length > 1) this.#replaced.shift()?.close();
+  }
+
+  async readManifest(this: Remote<ImageSource>, digest?: string) {
+    this.counts.requests++;
+    const document = await this.#source.readManifest(digest);
+    this.counts.fetchedBytes += document.bytes.length;
+    return document;
+  }
+
+  async readRange(
+    blob: string,
+    offset: number,
+    length: number,
+    onData: (bytes: Buffer) => void,
+    options: RangeOptions = {},
+  ): Promise<void> {
+    this.counts.requests++;
+    const count = (bytes: Buffer) => {
+      this.counts.fetchedBytes += bytes.length;
+      onData(bytes);
+    };
+    try {
+      await this.link.read(this.#source, { blob, offset, length }, count, { signal: this.signal, ...options });
+    } catch (error) {
+      if (!this.signal.aborted) this.counts.failedFetches++;
+      throw error;
+    }
+  }
+
+  /** The checked content of a section of `blob`. */
+  readSection(blob: string, section: Section, what: string, decode?: (stored: Buffer, into: Buffer) => number) {
+    return untilIntact(async () => {
+      const stored = await readBytes(this, blob, section.offset, section.storedSize);
+      return unpackSection(stored, section, what, decode);
+    });
+  }
+
+  scope(): Promise<string> {
+    return this.#source.scope();
+  }
+
+  blobSize(blob: string): Promise<number> {
+    return this.#source.blobSize(blob);
+  }
+
+  warmUp(count: number): void {
+    this.#source.warmUp(count);
+  }
+
+  close(): void {
+    this.#closing.abort();
+    for (const source of [...this.#replaced, this.#source]) source.close();
+  }
+}
