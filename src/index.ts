@@ -5,5 +5,8 @@ export { startHost } from "./daemon/host.js";
 export { type Mount, mount } from "./daemon/mount.js";
 export type { Driver, HostOptions, MountHost, MountOptions, ServedImage } from "./daemon/types.js";
 export { type ErrorCode, LazuliError } from "./errors.js";
+export { type CacheListing, listCache, pruneCache } from "./image/cache/manage.js";
+export { openImage } from "./image/open.js";
+export type { CacheOptions, Image, ImageSpec, ImageStats } from "./image/types.js";
 export { type CopyOptions, copy } from "./oci/copy.js";
 export type { AccessOptions, Credentials, Descriptor } from "./oci/types.js";

@@ -4,5 +4,6 @@ export default defineGroup({
   mount: ["Mount an image on a folder until interrupted", () => import("./mount.js")],
   run: ["Run an image as a container, fetching only what it reads", () => import("./run.js")],
   copy: ["Copy an image between registries, layouts and archives", () => import("./copy.js")],
+  cache: ["List or prune the cache", () => import("./cache.js")],
   doctor: ["Say what this host has and lacks", () => import("./doctor.js")],
 });

@@ -41,13 +41,29 @@ export interface Extent {
   unitOffset: number;
 }
 
-const UNIT_COLUMNS = ["codec", "storedOffset", "storedSize", "size", "bits", "windowOffset", "windowSize"] as const;
-const EXTENT_COLUMNS = ["deviceOffset", "size", "unit", "unitOffset"] as const;
+type Column = Float64Array | Uint32Array | Uint8Array;
+type Columns<Row> = Record<keyof Row, Column>;
+type ColumnTypes<Row> = Record<keyof Row, new (length: number) => Column>;
+
+const UNIT_COLUMNS: ColumnTypes<Unit> = {
+  codec: Uint8Array,
+  storedOffset: Float64Array,
+  storedSize: Uint32Array,
+  size: Uint32Array,
+  bits: Uint8Array,
+  windowOffset: Float64Array,
+  windowSize: Uint32Array,
+};
+const EXTENT_COLUMNS: ColumnTypes<Extent> = {
+  deviceOffset: Float64Array,
+  size: Uint32Array,
+  unit: Uint32Array,
+  unitOffset: Uint32Array,
+};
+const UNIT_FIELDS = Object.keys(UNIT_COLUMNS) as (keyof Unit)[];
 const DIGESTERS: DigestAlgorithm[] = ["sha256", "blake3"];
 const DIGEST_SIZE = 32;
 const VERSION = 1;
-
-type Columns<Row> = Record<keyof Row, Float64Array>;
 
 export interface ExtentTable {
   digester: DigestAlgorithm;
@@ -62,48 +78,76 @@ export function extentDigest(table: ExtentTable, extent: number): Buffer {
   return table.digests.subarray(extent * DIGEST_SIZE, (extent + 1) * DIGEST_SIZE);
 }
 
-/** The first extent that ends after `offset`, or the count of extents if there is none. */
-export function extentAt({ extents }: ExtentTable, offset: number): number {
+/** The first index below `count` of which `reached` is true, or `count`. Once true, it must stay so. */
+export function firstIndex(count: number, reached: (index: number) => boolean): number {
   let low = 0;
-  for (let high = extents.size.length; low < high; ) {
+  for (let high = count; low < high; ) {
     const middle = (low + high) >>> 1;
-    if (extents.deviceOffset[middle] + extents.size[middle] > offset) high = middle;
+    if (reached(middle)) high = middle;
     else low = middle + 1;
   }
   return low;
 }
 
-function mapColumns<K extends string, T>(names: readonly K[], make: (name: K) => T): Record<K, T> {
-  return Object.fromEntries(names.map((name) => [name, make(name)])) as Record<K, T>;
+/** The first extent that ends after `offset`, or the count of extents if there is none. */
+export function extentAt({ extents: { deviceOffset, size } }: ExtentTable, offset: number): number {
+  return firstIndex(size.length, (extent) => deviceOffset[extent] + size[extent] > offset);
+}
+
+/** The first extent of `unit`, or the count of extents for the unit after the last. */
+export function firstExtentOf({ units, extents }: ExtentTable, unit: number): number {
+  if (units.size.length === extents.size.length) return unit;
+  return firstIndex(extents.size.length, (extent) => extents.unit[extent] >= unit);
+}
+
+function makeColumns<Row>(types: ColumnTypes<Row>, length: number, from?: Columns<Row>): Columns<Row> {
+  const columns = {} as Columns<Row>;
+  for (const name in types) {
+    columns[name] = new types[name](length);
+    if (from) columns[name].set(from[name].subarray(0, length));
+  }
+  return columns;
+}
+
+function setCell(column: Column, row: number, value: number): void {
+  column[row] = value;
+  if (column[row] !== value || value < 0 || value >= 2 ** 48) throw malformed(`the number ${value} is out of range`);
 }
 
 /** Collects a table in order: a unit, then its extents. */
 export class ExtentTableBuilder {
-  readonly #units = mapColumns(UNIT_COLUMNS, (): number[] => []);
-  readonly #extents = mapColumns(EXTENT_COLUMNS, (): number[] => []);
+  #units = makeColumns<Unit>(UNIT_COLUMNS, 64);
+  #extents = makeColumns<Extent>(EXTENT_COLUMNS, 64);
   #digests = Buffer.allocUnsafe(64 * DIGEST_SIZE);
+  #unitCount = 0;
+  #extentCount = 0;
 
   addUnit(unit: Pick<Unit, "codec" | "storedOffset" | "storedSize" | "size"> & Partial<Unit>): void {
-    for (const name of UNIT_COLUMNS) this.#units[name].push(unit[name] ?? 0);
+    const row = this.#unitCount++;
+    if (row === this.#units.size.length) this.#units = makeColumns<Unit>(UNIT_COLUMNS, 2 * row, this.#units);
+    for (const name of UNIT_FIELDS) setCell(this.#units[name], row, unit[name] ?? 0);
   }
 
   /** Adds an extent to the latest unit. */
   addExtent(deviceOffset: number, size: number, digest: Uint8Array, unitOffset = 0): void {
-    const at = this.#extents.size.length * DIGEST_SIZE;
-    if (at === this.#digests.length) this.#digests = Buffer.concat([this.#digests], 2 * at);
-    this.#digests.set(digest, at);
-    this.#extents.deviceOffset.push(deviceOffset);
-    this.#extents.size.push(size);
-    this.#extents.unit.push(this.#units.size.length - 1);
-    this.#extents.unitOffset.push(unitOffset);
+    const row = this.#extentCount++;
+    if (row === this.#extents.size.length) {
+      this.#extents = makeColumns<Extent>(EXTENT_COLUMNS, 2 * row, this.#extents);
+      this.#digests = Buffer.concat([this.#digests], 2 * row * DIGEST_SIZE);
+    }
+    this.#digests.set(digest, row * DIGEST_SIZE);
+    setCell(this.#extents.deviceOffset, row, deviceOffset);
+    setCell(this.#extents.size, row, size);
+    setCell(this.#extents.unit, row, this.#unitCount - 1);
+    setCell(this.#extents.unitOffset, row, unitOffset);
   }
 
   finish(digester: DigestAlgorithm, windows: Buffer = Buffer.alloc(0)): ExtentTable {
     return validate({
       digester,
-      units: mapColumns(UNIT_COLUMNS, (name) => Float64Array.from(this.#units[name])),
-      extents: mapColumns(EXTENT_COLUMNS, (name) => Float64Array.from(this.#extents[name])),
-      digests: this.#digests.subarray(0, this.#extents.size.length * DIGEST_SIZE),
+      units: makeColumns<Unit>(UNIT_COLUMNS, this.#unitCount, this.#units),
+      extents: makeColumns<Extent>(EXTENT_COLUMNS, this.#extentCount, this.#extents),
+      digests: this.#digests.subarray(0, this.#extentCount * DIGEST_SIZE),
       windows,
     });
   }
@@ -144,12 +188,9 @@ const Header = struct({ version: u32, digester: u32, units: u32, extents: u32, w
  * A value is stored as its difference from a guess, which is mostly right and then costs one zero byte.
  * A guess uses only earlier rows and earlier columns.
  */
-function eachColumn(
-  { units, extents }: ExtentTable,
-  visit: (column: Float64Array, guess: (i: number) => number) => void,
-) {
+function eachColumn({ units, extents }: ExtentTable, visit: (column: Column, guess: (i: number) => number) => void) {
   const none = () => 0;
-  const after = (offsets: Float64Array, sizes: Float64Array) => (i: number) => (i ? offsets[i - 1] + sizes[i - 1] : 0);
+  const after = (offsets: Column, sizes: Column) => (i: number) => (i ? offsets[i - 1] + sizes[i - 1] : 0);
   for (const name of ["codec", "storedSize", "size", "bits", "windowSize"] as const) visit(units[name], none);
   visit(units.storedOffset, after(units.storedOffset, units.storedSize));
   visit(units.windowOffset, after(units.windowOffset, units.windowSize));
@@ -165,7 +206,7 @@ function eachColumn(
 /** The header, the digests, the windows, then each column as zigzag varints. Its SHA-256 names the device. */
 export function encodeExtentTable(table: ExtentTable): Buffer {
   const { units, extents, digests, windows } = table;
-  const cells = units.size.length * UNIT_COLUMNS.length + extents.size.length * EXTENT_COLUMNS.length;
+  const cells = units.size.length * UNIT_FIELDS.length + extents.size.length * Object.keys(extents).length;
   const varints = Buffer.allocUnsafe(8 * cells);
   let at = 0;
   eachColumn(table, (column, guess) => {
@@ -198,8 +239,8 @@ export function decodeExtentTable(bytes: Buffer): ExtentTable {
   if (at > bytes.length || header.units > header.extents) throw malformed("its counts do not fit its size");
   const table: ExtentTable = {
     digester,
-    units: mapColumns(UNIT_COLUMNS, () => new Float64Array(header.units)),
-    extents: mapColumns(EXTENT_COLUMNS, () => new Float64Array(header.extents)),
+    units: makeColumns<Unit>(UNIT_COLUMNS, header.units),
+    extents: makeColumns<Extent>(EXTENT_COLUMNS, header.extents),
     digests: bytes.subarray(Header.size, digestsEnd),
     windows: bytes.subarray(digestsEnd, at),
   };
@@ -211,9 +252,7 @@ export function decodeExtentTable(bytes: Buffer): ExtentTable {
         byte = bytes[at++];
         zigzag += (byte & 127) * scale;
       }
-      const value = guess(i) + (zigzag % 2 ? -(zigzag + 1) / 2 : zigzag / 2);
-      if (!(value >= 0 && value < 2 ** 48)) throw malformed("a number is out of range");
-      column[i] = value;
+      setCell(column, i, guess(i) + (zigzag % 2 ? -(zigzag + 1) / 2 : zigzag / 2));
     }
   });
   return validate(table);

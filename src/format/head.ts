@@ -68,7 +68,12 @@ export function packSection(bytes: Buffer, offset: number, level = 3): { stored:
 }
 
 /** Decodes a section's stored bytes and checks them against its digest. */
-export function unpackSection(stored: Buffer, section: Section, what: string, decode = zstdDecompress): Buffer {
+export function unpackSection(
+  stored: Buffer,
+  section: Section,
+  what: string,
+  decode: (stored: Buffer, into: Buffer) => number = zstdDecompress,
+): Buffer {
   const bytes = Buffer.allocUnsafeSlow(section.size);
   let cause: unknown;
   try {

@@ -114,7 +114,7 @@ function checkDigest(bytes: Buffer, digest: string, what: string): void {
 
 /** A range of a blob, unchecked. The caller bounds `length`. */
 export async function readBytes(
-  source: BlobSource,
+  source: Pick<BlobSource, "readRange">,
   digest: string,
   offset: number,
   length: number,

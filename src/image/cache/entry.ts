@@ -11,7 +11,7 @@ import {
   rmSync,
   writeFileSync,
 } from "node:fs";
-import { dirname } from "node:path";
+import { basename, dirname } from "node:path";
 import { alignUp } from "../../format/struct.js";
 import { PAGE } from "../../format/tree.js";
 import { digest } from "../../native/digest.js";
@@ -63,6 +63,15 @@ export class Entry {
   get files(): { map: number; data: number } | undefined {
     if (!this.#files && !this.#closed && !this.#space.full) this.#open();
     return this.#files;
+  }
+
+  get name(): string {
+    return basename(this.stem);
+  }
+
+  /** The bytes that its data takes on disk. */
+  get dataBytes(): number {
+    return this.#files ? fstatSync(this.#files.data).blocks * 512 : 0;
   }
 
   #open(): void {

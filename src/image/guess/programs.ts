@@ -1,0 +1,134 @@
+// Follows the dynamic loader ahead of itself: what it must read of a program, and of every library that this needs.
+import { posix } from "node:path";
+import { fileOffset, readDynamic, readSegments, SEGMENT, SEGMENT_FLAG, type Segment, TAG } from "../../format/elf.js";
+import type { DeviceRange, Inode } from "../../format/rafs/view.js";
+import { resolvePath } from "../../format/rafs/walk.js";
+import { type ByteString, PAGE, S_IFMT, S_IFREG, toByteString } from "../../format/tree.js";
+import type { ImageConfig } from "../../oci/types.js";
+import { RANK } from "../fetch/rank.js";
+import type { GuessParts } from "./guesser.js";
+
+const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
+const LIBRARY_FOLDERS = ["x86_64-linux-gnu/", "aarch64-linux-gnu/", "../lib64/", ""].flatMap((folder) => [
+  `/lib/${folder}`,
+  `/usr/lib/${folder}`,
+  `/usr/local/lib/${folder}`,
+]);
+const DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/** The most that is taken as certain of one table or segment. */
+const MAX_PART = 8 * 2 ** 20;
+/** Of writable data, relocations surely touch the start. */
+const MAX_DATA = T("DATA", 1024) * 1024;
+const MAX_NEEDED = 256;
+
+type Part = [offset: number | undefined, length: number];
+
+export class Programs {
+  readonly #parts: GuessParts;
+  readonly #seen = new Set<number>();
+
+  constructor(parts: GuessParts) {
+    this.#parts = parts;
+  }
+
+  async followEntryPoint({ config }: ImageConfig): Promise<void> {
+    const [program] = [...(config?.Entrypoint ?? []), ...(config?.Cmd ?? [])];
+    if (!program) return;
+    const path = config?.Env?.findLast((variable) => variable.startsWith("PATH="))?.slice(5) ?? DEFAULT_PATH;
+    const folders = program.includes("/") ? [config?.WorkingDir ?? "/"] : path.split(":");
+    await this.#followName(toByteString(program), folders.map(toByteString));
+  }
+
+  async #followName(name: ByteString, folders: ByteString[]): Promise<void> {
+    for (const folder of folders.slice(0, 64)) {
+      const found = resolvePath(this.#parts.tree, name.startsWith("/") ? name : `${folder}/${name}`);
+      if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path);
+    }
+  }
+
+  /** Does nothing more than read the start of `file` if it is no program. */
+  async follow(file: Inode, path: () => ByteString): Promise<void> {
+    if (this.#seen.has(file.nid)) return;
+    this.#seen.add(file.nid);
+    const start = await this.#read(file, [0, PAGE]);
+    const script = /^#!\s*(\/\S+)/.exec(start.toString("latin1", 0, 256));
+    if (script && file.mode & 0o111) return this.#followName(script[1], ["/"]);
+    const segments = readSegments(start);
+    const dynamic = segments.find(({ type }) => type === SEGMENT.dynamic);
+    if (segments.length === 0) return;
+    const interpreter = segments.find(({ type }) => type === SEGMENT.interpreter);
+    const named = interpreter && text(start.subarray(interpreter.offset));
+    await Promise.all([
+      dynamic && this.#followDynamic(file, path, segments, dynamic),
+      named && this.#followName(named, ["/"]),
+      this.#want(file, loadedParts(segments)),
+    ]);
+  }
+
+  async #followDynamic(file: Inode, path: () => ByteString, segments: Segment[], dynamic: Segment): Promise<void> {
+    const tags = readDynamic(await this.#read(file, [dynamic.offset, Math.min(dynamic.size, 2 * PAGE)]));
+    const value = (tag: number) => tags.get(tag)?.[0];
+    const at = (tag: number) => fileOffset(segments, value(tag) ?? -1);
+    const strings = at(TAG.strings);
+    if (strings === undefined) return;
+    const names = async (tag: number) => {
+      const offsets = (tags.get(tag) ?? []).slice(0, MAX_NEEDED);
+      return Promise.all(offsets.map(async (offset) => text(await this.#read(file, [strings + offset, 1024]))));
+    };
+    const reading = Promise.all([names(TAG.needed), names(TAG.runpath), names(TAG.rpath)]);
+    const hash = at(TAG.gnuHash) ?? at(TAG.hash);
+    const symbols = at(TAG.symbols) ?? strings;
+    const tables = this.#want(file, [
+      [hash, symbols - (hash ?? symbols)],
+      [symbols, strings - symbols],
+      [strings, value(TAG.stringsSize) ?? 0],
+      [at(TAG.versions), (strings - symbols) / 12 + PAGE],
+      [at(TAG.relocations), value(TAG.relocationsSize) ?? 0],
+      [at(TAG.packedRelocations), value(TAG.packedRelocationsSize) ?? 0],
+      [at(TAG.pltRelocations), value(TAG.pltRelocationsSize) ?? 0],
+      [at(TAG.init), PAGE],
+      [at(TAG.fini), 1],
+    ]);
+    const [needed, ...searched] = await reading;
+    const own = searched.flat().flatMap((list) => list.split(":"));
+    const origin = own.length > 0 ? posix.dirname(path()) : "";
+    const folders = [...own.map((folder) => folder.replace(/\$\{?ORIGIN\}?/, () => origin)), ...LIBRARY_FOLDERS];
+    await Promise.all([tables, ...needed.map((name) => this.#followName(name, folders))]);
+  }
+
+  #ranges(file: Inode, [offset, length]: Part): DeviceRange[] {
+    const valid = offset !== undefined && offset < file.size && length > 0;
+    return valid ? this.#parts.tree.ranges(file, offset, Math.min(Math.ceil(length), MAX_PART)) : [];
+  }
+
+  #want(file: Inode, parts: Part[], urgency = 0): Promise<boolean> {
+    const ranges = parts.flatMap((part) => this.#ranges(file, part));
+    return this.#parts.scheduler.wish({ ranges, rank: RANK.certain + urgency });
+  }
+
+  /** What is read here leads to more wishes, so it goes before those for bare data. */
+  async #read(file: Inode, part: Part): Promise<Buffer> {
+    if (!(await this.#want(file, [part], 1))) return Buffer.alloc(0);
+    const pieces = this.#ranges(file, part).map(({ device, offset, length }) => {
+      const piece = Buffer.allocUnsafe(length);
+      this.#parts.devices[device].read(offset, piece);
+      return piece;
+    });
+    return Buffer.concat(pieces);
+  }
+}
+
+function text(bytes: Buffer): ByteString {
+  return bytes.toString("latin1", 0, 1024).split("\0", 1)[0];
+}
+
+/** Relocations write to the writable segments, and the kernel or the loader clears the end of their last page. */
+function loadedParts(segments: Segment[]): Part[] {
+  return segments
+    .filter(({ type, flags }) => type === SEGMENT.load && flags & SEGMENT_FLAG.write)
+    .slice(0, 4)
+    .flatMap(({ offset, size }): Part[] => [
+      [offset, Math.min(size, MAX_DATA)],
+      [offset + size - 1, 1],
+    ]);
+}

@@ -1,0 +1,169 @@
+// From a spec to an open image, in as few round trips as can be: the manifest, then the head and the pack together.
+import { readFileSync } from "node:fs";
+import { describeError, hasCode, LazuliError } from "../errors.js";
+import { HEAD_ANNOTATION } from "../format/head.js";
+import { checkLimit } from "../format/limits.js";
+import { type Log, silent } from "../log.js";
+import { sha256Hex } from "../native/digest.js";
+import { bootstrapLayer, documentOf, parseConfig, readBlob, resolveManifest } from "../oci/manifest.js";
+import { openBackend, openSource } from "../oci/open.js";
+import { digestHex, parseReference } from "../oci/reference.js";
+import type { AccessOptions, BlobSource, ImageSource } from "../oci/types.js";
+import { Cache } from "./cache/cache.js";
+import { Remote } from "./fetch/remote.js";
+import { isEstargz } from "./foreign/detect.js";
+import { type ImageParts, LazyImage } from "./image.js";
+import { layoutFromHead, layoutFromTranslation } from "./layout.js";
+import { Pack } from "./pack/pack.js";
+import { packLayer } from "./pack/stream.js";
+import type { Image, ImageSpec } from "./types.js";
+
+type ReferenceOrigin = Extract<ImageSpec["origin"], { reference: string }>;
+type BootstrapOrigin = Exclude<ImageSpec["origin"], ReferenceOrigin>;
+type Described = Omit<ImageParts, "spec" | "cache" | "remote" | "log"> & { origin: ImageSpec["origin"] };
+type Context<Source extends BlobSource> = { cache: Cache; remote: Remote<Source>; log: Log; serving: boolean };
+
+/** Opens an image to read from. It fetches what is read, and nothing else. */
+export function openImage(spec: ImageSpec, log: Log = silent): Promise<Image> {
+  return open(spec, log, false);
+}
+
+/**
+ * Opens an image to mount, with the work that a mount wants in the background: the start-up pack, hints, guesses,
+ * validation and sealing.
+ */
+export function serveImage(spec: ImageSpec, log: Log = silent): Promise<Image> {
+  return open(spec, log, true);
+}
+
+async function open(spec: ImageSpec, log: Log, serving: boolean): Promise<Image> {
+  const { origin } = spec;
+  if ("reference" in origin) {
+    const source = await openSource(origin.reference, origin.access);
+    return assemble(spec, source, log, serving, (context) => describeReference(origin, context));
+  }
+  const source = await openBackend(origin.backend);
+  return assemble(spec, source, log, serving, (context) => describeBootstrap(origin, context));
+}
+
+async function assemble<Source extends BlobSource>(
+  spec: ImageSpec,
+  source: Source,
+  log: Log,
+  serving: boolean,
+  describe: (context: Context<Source>) => Promise<Described>,
+): Promise<Image> {
+  const remote = new Remote(source);
+  let opened: { close(): unknown } | undefined;
+  try {
+    const scope = spec.scope ?? (await source.scope());
+    const cache = new Cache(spec, scope);
+    opened = cache;
+    const { origin, ...parts } = await describe({ cache, remote, log, serving });
+    const image = new LazyImage({ ...parts, spec: { ...spec, origin, scope }, cache, remote, log });
+    opened = image;
+    await image.prepare(serving);
+    return image;
+  } catch (error) {
+    remote.close();
+    await opened?.close();
+    throw error;
+  }
+}
+
+const translator = () => import("./foreign/translate.js");
+
+async function describeReference(origin: ReferenceOrigin, context: Context<ImageSource>): Promise<Described> {
+  const { cache, remote, log, serving } = context;
+  const { document, manifest } = await findManifest(origin, context);
+  const { digest } = document.descriptor;
+  const entry = cache.entry(`image-${digestHex(digest)}`);
+  const bootstrap = bootstrapLayer(manifest);
+  if (!bootstrap && !isEstargz(manifest)) {
+    const remedy = `Convert it first: lazuli convert --source ${origin.reference} --target REF`;
+    throw new LazuliError("NOT_LAZY", `${origin.reference} is an ordinary image, not a lazy one`, { remedy });
+  }
+  const head = bootstrap?.annotations?.[HEAD_ANNOTATION];
+  const packed = serving && head !== undefined ? packLayer(manifest) : undefined;
+  const laying =
+    bootstrap && head !== undefined
+      ? layoutFromHead(bootstrap, head, { entry, ...context })
+      : layoutFromTranslation(async () => (await translator()).translateImage(remote, manifest), { entry, ...context });
+  const pack = packed && new Pack(packed, cache.entry(`pack-${digestHex(digest)}`), remote, cache, log);
+  const [layout] = await Promise.all([laying, pack?.listed]);
+  return {
+    origin: { ...origin, manifest: digest, manifestText: origin.manifest === digest ? origin.manifestText : undefined },
+    name: origin.reference,
+    manifest: document,
+    entry,
+    layout,
+    pack,
+    async readConfig() {
+      checkLimit("documentBytes", manifest.config.size, "bytes in the image configuration");
+      const cached = entry.read("config");
+      const bytes = cached ?? (await readBlob(remote, manifest.config));
+      if (!cached) entry.write("config", bytes);
+      return parseConfig(bytes);
+    },
+    reconnect: (access: AccessOptions) => openSource(origin.reference, access),
+  };
+}
+
+/** A manifest named by its digest comes from the cache if it can. A tag does only while the registry is down. */
+async function findManifest(origin: ReferenceOrigin, { cache, remote, log, serving }: Context<ImageSource>) {
+  const byDigest = async (digest?: string) => {
+    const given = digest && digest === origin.manifest && origin.manifestText;
+    const cached = digest && cache.read(`image-${digestHex(digest)}.manifest`);
+    if (cached) return documentOf(cached, digest);
+    const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest);
+    // The head and the pack will be asked for together.
+    if (serving) remote.warmUp(2);
+    const document = await asked;
+    afterRequests(() => cache.write(`image-${digestHex(document.descriptor.digest)}.manifest`, document.bytes));
+    return document;
+  };
+  const byTag = async () => {
+    const record = `tag-${sha256Hex(origin.reference)}.digest`;
+    const known = cache.read(record)?.toString();
+    try {
+      const document = await byDigest();
+      const { digest } = document.descriptor;
+      if (digest !== known) afterRequests(() => cache.write(record, Buffer.from(digest)));
+      return document;
+    } catch (error) {
+      if (!known || !hasCode(error, "UNAVAILABLE")) throw error;
+      log("warn", "using the image that the tag last named", { image: origin.reference, cause: describeError(error) });
+      return byDigest(known);
+    }
+  };
+  const reference = parseReference(origin.reference);
+  const top = origin.manifest ?? ("digest" in reference ? reference.digest : undefined);
+  const read = (digest = top) => (digest ? byDigest(digest) : byTag());
+  return resolveManifest(read, { platform: origin.platform, preferLazy: true });
+}
+
+/** Runs `work` once the requests that follow from this moment have been sent. */
+const afterRequests = setImmediate;
+
+async function describeBootstrap(origin: BootstrapOrigin, context: Context<BlobSource>): Promise<Described> {
+  let bytes: Buffer;
+  try {
+    bytes = readFileSync(origin.bootstrap);
+  } catch (cause) {
+    throw new LazuliError("NOT_FOUND", `the bootstrap cannot be read: ${(cause as Error).message}`, { cause });
+  }
+  // The file's name counts too: a bootstrap that was inlined in its blob takes the blob's id from it.
+  const entry = context.cache.entry(`image-${sha256Hex(`${sha256Hex(bytes)} ${origin.bootstrap}`)}`);
+  const translate = async () =>
+    (await translator()).translateBootstrap(readFileSync(origin.bootstrap), context.remote, origin.bootstrap);
+  return {
+    origin,
+    name: origin.bootstrap,
+    manifest: undefined,
+    entry,
+    layout: await layoutFromTranslation(translate, { entry, ...context }),
+    pack: undefined,
+    readConfig: async () => undefined,
+    reconnect: (access) => openBackend("access" in origin.backend ? { ...origin.backend, access } : origin.backend),
+  };
+}

@@ -1,0 +1,53 @@
+// How long reads waited for the network, and where.
+import { fromByteString } from "../format/tree.js";
+import type { FileMap } from "./file-map.js";
+
+const MAX_PLACES = 5000;
+const MAX_FILES = 200;
+const SLOWEST = 10;
+
+export class Waits {
+  count = 0;
+  #waiting = 0;
+  #since = 0;
+  #endedMs = 0;
+  readonly #places: { device: number; offset: number; ms: number }[] = [];
+  #totals = new Map<string, number>();
+
+  /** The time during which at least one read waited. */
+  get totalMs(): number {
+    return this.#endedMs + (this.#waiting > 0 ? performance.now() - this.#since : 0);
+  }
+
+  /** Notes that a read at `offset` of `device` waits for `arrival`. */
+  add(device: number, offset: number, arrival: Promise<unknown>): void {
+    const start = performance.now();
+    this.count++;
+    if (this.#waiting++ === 0) this.#since = start;
+    const end = () => {
+      const now = performance.now();
+      if (--this.#waiting === 0) this.#endedMs += now - this.#since;
+      if (this.#places.length < MAX_PLACES) this.#places.push({ device, offset, ms: now - start });
+    };
+    arrival.then(end, end);
+  }
+
+  /** The files that were waited for longest. `files` is asked only if there are new waits to put a name to. */
+  async slowest(files: () => Promise<FileMap | undefined>): Promise<{ path: string; waitedMs: number }[]> {
+    const map = this.#places.some(({ device }) => device > 0) ? await files() : undefined;
+    const paths = new Map<number, string>();
+    const pathAt = (device: number, offset: number) => {
+      const row = map?.at(device, offset);
+      if (!map || !row) return "(file data)";
+      if (!paths.has(row.nid)) paths.set(row.nid, fromByteString(map.pathOf(row)));
+      return paths.get(row.nid) as string;
+    };
+    for (const { device, offset, ms } of this.#places.splice(0)) {
+      const path = device === 0 ? "(metadata)" : pathAt(device, offset);
+      this.#totals.set(path, (this.#totals.get(path) ?? 0) + ms);
+    }
+    const longest = [...this.#totals].sort((a, b) => b[1] - a[1]);
+    this.#totals = new Map(longest.slice(0, MAX_FILES));
+    return longest.slice(0, SLOWEST).map(([path, waitedMs]) => ({ path, waitedMs }));
+  }
+}
