@@ -10,3 +10,6 @@ export { openImage } from "./image/open.js";
 export type { CacheOptions, Image, ImageSpec, ImageStats } from "./image/types.js";
 export { type CopyOptions, copy } from "./oci/copy.js";
 export type { AccessOptions, Credentials, Descriptor } from "./oci/types.js";
+export { snapshotterStatus, startSnapshotter } from "./snapshotter/index.js";
+export type { RunningSnapshotter, SnapshotterOptions } from "./snapshotter/start.js";
+export type { ImageStatus, SnapshotterStatus } from "./snapshotter/status.js";

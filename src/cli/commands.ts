@@ -5,5 +5,7 @@ export default defineGroup({
   run: ["Run an image as a container, fetching only what it reads", () => import("./run.js")],
   copy: ["Copy an image between registries, layouts and archives", () => import("./copy.js")],
   cache: ["List or prune the cache", () => import("./cache.js")],
+  snapshotter: ["Serve containerd as a remote snapshotter", () => import("./snapshotter.js")],
+  status: ["Show the snapshotter's images: lazy or not, how much is local, who waits", () => import("./status.js")],
   doctor: ["Say what this host has and lacks", () => import("./doctor.js")],
 });

@@ -1,12 +1,20 @@
 import { diagnose, hostChecks } from "../container/doctor.js";
 import { printable } from "../errors.js";
+import { containerdChecks } from "../snapshotter/doctor.js";
 import { defineCommand } from "./command.js";
 import { cacheFlags, jsonFlag } from "./shared-flags.js";
 
 export default defineCommand({
-  flags: { "cache-dir": cacheFlags["cache-dir"], ...jsonFlag },
+  flags: {
+    "cache-dir": cacheFlags["cache-dir"],
+    "containerd-config": { value: "FILE", help: "containerd's configuration, if not in its default place" },
+    ...jsonFlag,
+  },
   async run(values) {
-    const findings = await diagnose([...hostChecks({ cacheDir: values["cache-dir"] })]);
+    const findings = await diagnose([
+      ...hostChecks({ cacheDir: values["cache-dir"] }),
+      ...(await containerdChecks(values["containerd-config"])),
+    ]);
     const width = Math.max(...findings.map(({ name }) => name.length));
     const lines = findings.map(({ ok, name, detail, neededFor, remedy = "" }) => {
       const text = ok ? detail : `${detail} (needed for ${neededFor}). ${remedy}`.trim();

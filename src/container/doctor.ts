@@ -26,7 +26,7 @@ export interface Finding extends Omit<Check, "probe"> {
   remedy?: string | undefined;
 }
 
-function lacks(problem: string, remedy: string): never {
+export function lacks(problem: string, remedy: string): never {
   throw new LazuliError("HOST", problem, { remedy });
 }
 
