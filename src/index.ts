@@ -3,11 +3,14 @@ export { type RunOptions, type RunResult, runContainer } from "./container/run.j
 export type { Container, ContainerOptions, Volume } from "./container/types.js";
 export { startHost } from "./daemon/host.js";
 export { type Mount, mount } from "./daemon/mount.js";
+export type { BootstrapSpec } from "./daemon/nydusd/config.js";
+export { Daemon, type DaemonOptions, type DaemonState } from "./daemon/nydusd/daemon.js";
 export type { Driver, HostOptions, MountHost, MountOptions, ServedImage } from "./daemon/types.js";
 export { type ErrorCode, LazuliError } from "./errors.js";
 export { type CacheListing, listCache, pruneCache } from "./image/cache/manage.js";
 export { openImage } from "./image/open.js";
 export type { CacheOptions, Image, ImageSpec, ImageStats } from "./image/types.js";
+export { mountVirtiofs, type VirtiofsMount } from "./mount/virtio/mount.js";
 export { type CopyOptions, copy } from "./oci/copy.js";
 export type { AccessOptions, Credentials, Descriptor } from "./oci/types.js";
 export { snapshotterStatus, startSnapshotter } from "./snapshotter/index.js";

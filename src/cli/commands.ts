@@ -7,5 +7,6 @@ export default defineGroup({
   cache: ["List or prune the cache", () => import("./cache.js")],
   snapshotter: ["Serve containerd as a remote snapshotter", () => import("./snapshotter.js")],
   status: ["Show the snapshotter's images: lazy or not, how much is local, who waits", () => import("./status.js")],
+  daemon: ["Serve bootstraps over FUSE or virtio-fs, as nydusd does", () => import("./daemon.js")],
   doctor: ["Say what this host has and lacks", () => import("./doctor.js")],
 });

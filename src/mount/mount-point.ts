@@ -34,13 +34,18 @@ export async function unmount(path: string, device: string): Promise<void> {
   }
 }
 
+/** As `realpath`, even if the server of a mount on `dir` is dead. */
+export function canonicalPath(dir: string): Promise<string> {
+  return realpath(dir).catch(async (error) => {
+    if (!hasCode(error, "ENOTCONN")) throw error;
+    return join(await realpath(dirname(resolve(dir))), basename(resolve(dir)));
+  });
+}
+
 /** Checks that `dir` is a folder with nothing mounted on it, and returns its canonical path. */
 export async function claimMountPoint(dir: string): Promise<string> {
   try {
-    const path = await realpath(dir).catch(async (error) => {
-      if (!hasCode(error, "ENOTCONN")) throw error;
-      return join(await realpath(dirname(resolve(dir))), basename(resolve(dir)));
-    });
+    const path = await canonicalPath(dir);
     const found = mountAt(path);
     if (found?.type === FUSE_TYPE && (await isDead(path))) await unmount(path, found.device);
     else if (found) {

@@ -3,6 +3,7 @@ import { copyFileSync, existsSync, mkdirSync, readdirSync, writeFileSync } from 
 import { basename, dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { type Child, run, start } from "./process.js";
+import { withTempDir } from "./scratch.js";
 
 export const DEFAULT_KERNEL_DIR =
   process.env.LAZULI_GUEST_KERNEL ?? fileURLToPath(new URL("../kernel", import.meta.url));
@@ -34,11 +35,22 @@ export function findKernel(dir = DEFAULT_KERNEL_DIR): string | undefined {
   return name && join(boot, name);
 }
 
+/** Unpacks a Debian kernel package into `dir`, unless one is there. It installs nothing. Default: the current one. */
+export async function fetchKernel(dir: string, name?: string): Promise<void> {
+  if (findKernel(dir)) return;
+  const wanted = name ?? /Depends: (\S+)/.exec(await run(["apt-cache", "depends", "linux-image-cloud-amd64"]))?.[1];
+  if (!wanted) throw new Error("apt does not know linux-image-cloud-amd64");
+  await withTempDir(async (cwd) => {
+    await run(["apt-get", "download", wanted], { cwd });
+    await run(["dpkg-deb", "--extract", join(cwd, readdirSync(cwd)[0]), dir]);
+  });
+}
+
 async function buildInitramfs(dir: string, kernelDir: string, script: string): Promise<string> {
   const root = join(dir, "initramfs");
   for (const name of ["bin", "dev", "mnt", "proc", "sys"]) mkdirSync(join(root, name), { recursive: true });
   copyFileSync((await run(["which", "busybox"])).trim(), join(root, "bin/busybox"));
-  const all = (await run(["find", kernelDir, "-name", "*.ko*"])).split("\n");
+  const all = (await run(["find", "-H", kernelDir, "-name", "*.ko*"])).split("\n");
   const modules = MODULES.flatMap((name) => all.filter((path) => basename(path).startsWith(`${name}.ko`)));
   for (const path of modules) copyFileSync(path, join(root, basename(path)));
   const init = [

@@ -29,10 +29,6 @@ export function decodeAuth(auth: string, what: string): Credentials {
   return { username: text.slice(0, colon), password: text.slice(colon + 1) };
 }
 
-function scheme(settings: Section): "http" | "https" | undefined {
-  return settings.choice("scheme", ["http", "https"]);
-}
-
 function httpAccess(settings: Section): AccessOptions {
   settings.ignore("timeout", "connect_timeout", "retry_limit", "readahead", "readahead_sec");
   const proxy = settings.section("proxy");
@@ -41,7 +37,7 @@ function httpAccess(settings: Section): AccessOptions {
   const [url, fallback, useHttp] = [proxy.text("url"), proxy.flag("fallback", true), proxy.flag("use_http")];
   if (url && !/^https?:\/\/./i.test(url)) throw proxy.error("url", "must start with http:// or https://");
   return {
-    plainHttp: scheme(settings) === "http",
+    plainHttp: settings.choice("scheme", ["http", "https"]) === "http",
     insecure: settings.flag("skip_verify"),
     caFiles: settings.texts("ca_cert_files").map((file) => resolve(file)),
     blobProxy: url ? { url, fallback, useHttp } : undefined,
@@ -62,8 +58,6 @@ function registry(settings: Section): Backend {
     repository: `${host}/${settings.required("repo")}`,
     access: {
       ...access,
-      // nydusd falls back to HTTP when it need not verify and no scheme is given.
-      plainHttp: access.plainHttp || (access.insecure && !scheme(settings)),
       credentials: { ...(auth && decodeAuth(auth, "auth")), ...(registryToken && { registryToken }) },
     },
   };
@@ -79,12 +73,10 @@ function localfs(settings: Section): Backend {
 }
 
 function s3(settings: Section): Backend {
-  const region = settings.required("region");
-  const host = settings.text("endpoint") ?? `s3.${region}.amazonaws.com`;
   return {
     type: "s3",
-    endpoint: host.includes("://") ? host : `${scheme(settings) ?? "https"}://${host}`,
-    region,
+    endpoint: settings.text("endpoint") ?? "",
+    region: settings.required("region"),
     bucket: settings.required("bucket_name"),
     prefix: settings.text("object_prefix") ?? "",
     accessKeyId: settings.text("access_key_id") ?? "",

@@ -1,7 +1,7 @@
 // Nydus v2 and nydus-snapshotter.
 
 import { once } from "node:events";
-import { writeFileSync } from "node:fs";
+import { existsSync, writeFileSync } from "node:fs";
 import { get } from "node:http";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
@@ -18,6 +18,8 @@ interface Settings {
   amplify?: number;
   /** Notes which files are read. */
   traced?: true;
+  /** Serves a virtio-fs device, on the socket `place.path`. */
+  virtiofs?: true;
 }
 
 /** By default nydusd raises this limit, and exits where it may not. */
@@ -50,8 +52,12 @@ export function nydusd(settings: Settings = {}): Mounter {
     const config = join(place.dir, "nydusd.json");
     writeFileSync(config, daemonConfig(settings, registry, place.cache));
     const api = settings.traced ? ["--apisock", join(place.dir, "api.sock")] : [];
-    const flags = ["--config", config, "--bootstrap", bootstrap, "--mountpoint", place.path, "--log-level", "error"];
-    return untilMounted(start([program, ...flags, ...api, ...KEEP_FILE_LIMIT]), place);
+    const flags = ["--config", config, "--bootstrap", bootstrap, "--log-level", "error"];
+    const mode = settings.virtiofs ? ["virtiofs", "--sock"] : ["--mountpoint"];
+    const server = start([program, ...mode, place.path, ...flags, ...api, ...KEEP_FILE_LIMIT]);
+    // It accepts a single connection, so none is spent on a probe.
+    if (settings.virtiofs) return { server, ready: server.until(() => existsSync(place.path), 1) };
+    return untilMounted(server, place);
   };
 }
 
