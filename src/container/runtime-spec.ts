@@ -76,7 +76,6 @@ export function runtimeSpec(root: string, image: Settings, user: User, binds: Vo
     ],
     linux: {
       namespaces: ["pid", "ipc", "uts", "mount"].map((type) => ({ type })),
-      resources: { devices: [{ allow: false, access: "rwm" }] },
       maskedPaths: MASKED,
       readonlyPaths: READ_ONLY,
     },

@@ -26,11 +26,16 @@ export function findProgram(name: string): string | undefined {
     });
 }
 
+/** crun starts sooner, but refuses a host whose controllers are split between cgroup v1 and v2. */
 export function findRuntime(name?: string): string {
-  const found = name ? findProgram(name) : (findProgram("crun") ?? findProgram("runc"));
-  if (found) return found;
-  const remedy = "Install one (on Debian and Ubuntu: apt install crun).";
-  throw new LazuliError("HOST", `this host has no container runtime (${name ?? "crun or runc"})`, { remedy });
+  const usable = readOrEmpty("/sys/fs/cgroup/unified/cgroup.controllers").trim() ? ["runc"] : ["crun", "runc"];
+  const wanted = name ? [name] : usable;
+  for (const program of wanted) {
+    const found = findProgram(program);
+    if (found) return found;
+  }
+  const remedy = `Install it (on Debian and Ubuntu: apt install ${usable[0]}).`;
+  throw new LazuliError("HOST", `this host has no container runtime (${wanted.join(" or ")})`, { remedy });
 }
 
 /** Real pipes: a program cannot open /dev/stdout if that is a socket, as Node's own are. */

@@ -8,6 +8,7 @@ import type { DeviceLayout } from "../mount/erofs.js";
 import { deviceFileSystem } from "../mount/fuse/devices.js";
 import { fuseHandler } from "../mount/fuse/handler.js";
 import { imageHandler } from "../mount/fuse/image.js";
+import { restoreReadahead } from "../mount/readahead.js";
 import { closeSession, type Session, serveSession } from "../mount/session.js";
 import { isHungUp } from "../native/syscalls.js";
 import type { AccessOptions } from "../oci/types.js";
@@ -124,7 +125,6 @@ export class Served {
   async #restoreReadahead(): Promise<void> {
     const readahead = this.record.mount?.readahead;
     if (!this.#image || !readahead) return;
-    const { restoreReadahead } = await import("../mount/readahead.js");
     await this.#image.replay;
     if (!this.#ending) restoreReadahead(readahead);
   }
@@ -145,6 +145,8 @@ export class Served {
     if (this.#ending) return;
     this.#ending = true;
     this.#dropSession();
+    // A loop device keeps its setting after the mount.
+    if (this.record.mount?.readahead && this.#image?.replay) restoreReadahead(this.record.mount.readahead);
     await this.#image?.close().catch((error) => this.#log("warn", "closing failed", { cause: describeError(error) }));
     this.#finish();
   }

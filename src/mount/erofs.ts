@@ -7,7 +7,7 @@ import { promisify } from "node:util";
 import { hasCode } from "../errors.js";
 import { attachMount, createMount, type MountOption, openLoop, willNeed } from "../native/mounts.js";
 import { mountFlags } from "./dev-fuse.js";
-import { type Readahead, stopReadahead } from "./readahead.js";
+import { type Readahead, stopReadahead, watchForSettings } from "./readahead.js";
 
 export interface DeviceLayout {
   /** For each device, its cache file if the kernel can read that directly. */
@@ -22,6 +22,9 @@ export interface ErofsOptions {
   /** Use loop devices even where the kernel can mount files. */
   loop?: boolean | undefined;
 }
+
+/** A mount that is attached nowhere yet, and the folder in /sys that holds its readahead. */
+type Created = { root: number; settings?: string | undefined };
 
 const [openAsync, closeAsync] = [promisify(open), promisify(close)];
 const pathOf = (fd: number) => `/proc/self/fd/${fd}`;
@@ -61,33 +64,39 @@ export async function mountErofs(
     return keep(await createMount("erofs", mountFlags(rootfs), options, optional));
   }
 
-  async function onFiles(): Promise<number> {
+  async function onFiles(): Promise<Created> {
     if (layout.sealed[0]) {
       const bootstrap = keep(await openAsync(served[0], "r"));
       for (let at = 0; at < Math.min(layout.bootstrapSize, WARM_BYTES); at += WINDOW) willNeed(bootstrap, at, WINDOW);
     }
     // `directio` lets readahead run beside the reader, but would bypass the page cache of sealed files.
     const allServed = () => create(served, process.env.NODIO ? [] : [["directio"]]);
-    if (!anySealed) return allServed();
     // The kernel refuses cache files that lie on a stacked file system, such as a container's overlay.
-    return create(best).catch(allServed);
+    const make = anySealed ? () => create(best).catch(allServed) : allServed;
+    if (!layout.replay) return { root: await make() };
+    for (let tries = 1; ; tries++) {
+      const found = watchForSettings();
+      const created = { root: await make(), settings: found() };
+      // The next try finds the superblock in the page cache, and is too quick to be likely to meet another mount.
+      if (created.settings || tries === 4) return created;
+    }
   }
 
-  async function onLoops(): Promise<number> {
+  async function onLoops(): Promise<Created> {
     const loops = [];
     for (const [index, file] of best.entries()) {
       const { fd, name } = await openLoop(keep(await openAsync(file, "r")), file === served[index]);
       keep(fd);
-      loops.push(`/dev/${name}`);
+      loops.push(name);
     }
-    return create(loops);
+    return { root: await create(loops.map((name) => `/dev/${name}`)), settings: `/sys/block/${loops[0]}/bdi` };
   }
 
   try {
-    const root = await (loop
+    const { root, settings } = await (loop
       ? onLoops()
       : onFiles().catch((error) => (hasCode(error, "ENOTBLK") ? onLoops() : Promise.reject(error))));
-    const readahead = layout.replay ? stopReadahead(root) : undefined;
+    const readahead = layout.replay && settings ? stopReadahead(settings) : undefined;
     await attachMount(root, path);
     return readahead;
   } finally {

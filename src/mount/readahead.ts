@@ -1,7 +1,5 @@
 // Turns the kernel's readahead on an EROFS mount off and on. Where /sys is read-only it stays on, which is only slower.
-import { closeSync, fstatSync, openSync, readFileSync, writeFileSync } from "node:fs";
-import { basename } from "node:path";
-import { sysfsPath } from "../native/mounts.js";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 
 /** A `read_ahead_kb` file, and what it held. */
 export interface Readahead {
@@ -9,14 +7,36 @@ export interface Readahead {
   kilobytes: number;
 }
 
-/** `root` is a descriptor of the mount's root, whose inode the kernel holds: no request comes of this. */
-export function stopReadahead(root: number): Readahead | undefined {
+const BACKINGS = "/sys/class/bdi";
+const DEFAULT_KILOBYTES = 128;
+
+/**
+ * Call this before making an EROFS mount of files, and the result after it. Nothing ties such a mount to its settings
+ * in /sys but that they appear with it, so if another mount was made meanwhile there is no answer.
+ */
+export function watchForSettings(): () => string | undefined {
+  const list = () => {
+    try {
+      return readdirSync(BACKINGS).filter((name) => name.startsWith("erofs-"));
+    } catch {
+      return [];
+    }
+  };
+  const before = new Set(list());
+  return () => {
+    const added = list().filter((name) => !before.has(name));
+    return added.length === 1 ? `${BACKINGS}/${added[0]}` : undefined;
+  };
+}
+
+/** `settings` is the folder in /sys of a mount or of its block device. */
+export function stopReadahead(settings: string): Readahead | undefined {
   try {
-    const file = `/sys/class/bdi/${backingName(root)}/read_ahead_kb`;
+    const file = `${settings}/read_ahead_kb`;
     const kilobytes = Number(readFileSync(file, "latin1"));
     writeFileSync(file, "0");
     // A loop device keeps its setting from one use to the next.
-    return { file, kilobytes: kilobytes || 128 };
+    return { file, kilobytes: kilobytes || DEFAULT_KILOBYTES };
   } catch {
     return undefined;
   }
@@ -27,18 +47,5 @@ export function restoreReadahead({ file, kilobytes }: Readahead): void {
     writeFileSync(file, String(kilobytes), { flag: "r+" });
   } catch {
     // The mount has ended.
-  }
-}
-
-/** A block device goes by its number; a mount of files, by the name of its own folder in /sys/fs. */
-function backingName(root: number): string {
-  const { dev } = fstatSync(root);
-  const major = (dev >>> 8) & 0xfff;
-  if (major !== 0) return `${major}:${(dev & 0xff) | ((dev >>> 20) << 8)}`;
-  const directory = openSync(`/proc/self/fd/${root}`, "r");
-  try {
-    return basename(sysfsPath(directory) ?? "");
-  } finally {
-    closeSync(directory);
   }
 }

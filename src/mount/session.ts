@@ -22,7 +22,7 @@ const { EAGAIN, EINTR, ENOENT } = constants.errno;
 /** The longest that the event loop, which also takes network data, goes without a turn. */
 const TURN_MS = 1;
 /** A program's next request tends to follow its last within this time. Waiting awake for it saves a wake-up. */
-const SPIN_MS = availableParallelism() > 1 ? Number(process.env.SPIN ?? 0.1) : 0;
+const SPIN_MS = availableParallelism() > 1 ? Number(process.env.SPIN ?? 0.04) : 0;
 
 /**
  * Serves `session`, beginning with what its journal holds, until the kernel ends it or the returned function is called.

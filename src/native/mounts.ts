@@ -96,13 +96,6 @@ export async function attachMount(root: number, path: string): Promise<void> {
   await offThread("move_mount", moveMount, Syscall.move_mount, root, "", AT_FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH);
 }
 
-/** The folder below /sys/fs of the file system that holds the open file `fd`, if the kernel tells (Linux 6.9). */
-export function sysfsPath(fd: number): string | undefined {
-  const FS_IOC_GETFSSYSFSPATH = 0x80811501;
-  const path = Buffer.alloc(129);
-  return ioctl()(fd, FS_IOC_GETFSSYSFSPATH, path) < 0 ? undefined : path.toString("latin1", 1, 1 + path[0]);
-}
-
 /** Starts reading a range of a file into the page cache. The kernel takes at most one readahead window of it. */
 export function willNeed(fd: number, offset: number, length: number): void {
   const POSIX_FADV_WILLNEED = 3;
