@@ -82,7 +82,9 @@ async function scan(archive: Region): Promise<Map<string, Entry>> {
   }
   const entries = new Map<string, Entry>();
   const reader = new TarReader();
-  while (reader.offset < archive.size) {
+  // The reader takes no more bytes once it has seen the end blocks.
+  for (let last = -1; last < reader.offset && reader.offset < archive.size; ) {
+    last = reader.offset;
     const rest = { ...archive, start: reader.offset, size: archive.size - reader.offset };
     for (const piece of reader.push(await readHead(rest, SCAN_BYTES))) {
       if (typeof piece === "object" && "path" in piece) entries.set(normalize(piece.path), piece);
