@@ -1,15 +1,5 @@
 #!/usr/bin/env node
-import commands from "./cli/commands.js";
-import { describeError, hasCode } from "./errors.js";
-import { packageVersion } from "./package.js";
+// The command line runs from a bundle of cli/main.ts; tools/bundle.js says why.
+import { createRequire } from "node:module";
 
-const SUMMARY = "Lazy loading for container images: mount at once, fetch only what is read.";
-const args = process.argv.slice(2);
-
-try {
-  if (args[0] === "--version") console.log(`lazuli ${packageVersion()}`);
-  else process.exitCode = await commands("lazuli", SUMMARY, args);
-} catch (error) {
-  console.error(`lazuli: ${describeError(error)}`);
-  process.exitCode = hasCode(error, "USAGE") ? 2 : 1;
-}
+createRequire(import.meta.url)("./cli.cjs");

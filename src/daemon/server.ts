@@ -13,7 +13,9 @@ if (first) {
   // Its failure is reported as the answer to `first`.
   early?.catch(() => {});
 
-  const { serve } = await import("./serving.js");
-  sink = serve(first, early);
-  for (const event of backlog.splice(0)) sink(...event);
+  setImmediate(async () => {
+    const { serve } = await import("./serving.js");
+    sink = serve(first, early);
+    for (const event of backlog.splice(0)) sink(...event);
+  });
 }

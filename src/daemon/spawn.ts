@@ -3,7 +3,7 @@ import { builtFile } from "../package.js";
 
 /** Starts a serving process, in a session of its own so that a Ctrl-C does not reach it. */
 export function spawnServer(): ChildProcess {
-  const child = spawn(process.execPath, [builtFile("daemon/server.js")], {
+  const child = spawn(process.execPath, [builtFile("server.cjs")], {
     detached: true,
     stdio: ["ignore", "ignore", "ignore", "pipe"],
   });
