@@ -1,6 +1,8 @@
 export { type Check, diagnose, type Finding, hostChecks } from "./container/doctor.js";
 export { type RunOptions, type RunResult, runContainer } from "./container/run.js";
 export type { Container, ContainerOptions, Volume } from "./container/types.js";
+export { convert } from "./convert/convert.js";
+export type { ConvertOptions, ConvertResult, LayerProgress } from "./convert/options.js";
 export { startHost } from "./daemon/host.js";
 export { type Mount, mount } from "./daemon/mount.js";
 export type { BootstrapSpec } from "./daemon/nydusd/config.js";

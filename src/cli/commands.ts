@@ -1,6 +1,7 @@
 import { defineGroup } from "./command.js";
 
 export default defineGroup({
+  convert: ["Convert an image to one that mounts lazily", () => import("./convert.js")],
   mount: ["Mount an image on a folder until interrupted", () => import("./mount.js")],
   run: ["Run an image as a container, fetching only what it reads", () => import("./run.js")],
   copy: ["Copy an image between registries, layouts and archives", () => import("./copy.js")],

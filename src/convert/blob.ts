@@ -8,6 +8,7 @@ import { BlobFeature, MAX_CHUNK_SIZE, MIN_CHUNK_SIZE, SectionName } from "../for
 import { plainTarHeader } from "../format/tar/header.js";
 import type { Blob, Chunk, Compressor, Tree } from "../format/tree.js";
 import type { DigestAlgorithm } from "../native/digest.js";
+import type { ImageTarget } from "../oci/types.js";
 import { Chunker, type FreshChunk } from "./chunker.js";
 import type { EntryStream } from "./decompress.js";
 import { DIGEST_SIZE, FRAME_SIZE } from "./encode.js";
@@ -38,8 +39,8 @@ export interface BlobOptions extends BlobSettings {
   inlineBootstrap?: ((tree: Tree) => Buffer) | undefined;
 }
 
-/** Stores a blob as it is produced, as `ImageTarget.writeBlob` does. */
-export type StoreBlob = (content: AsyncIterable<Buffer>) => Promise<{ digest: string; size: number }>;
+/** Stores a blob as it is produced, wherever the caller wants it. */
+export type StoreBlob = ImageTarget["writeBlob"];
 
 export interface BuiltBlob {
   /** What was stored: the blob or, for ZRAN, its meta blob. */

@@ -1,7 +1,8 @@
 // The work that a conversion hands to other threads. Each job takes and returns a plain object.
 import { encodeBatch } from "./encode.js";
+import { sparseWindow } from "./zran-window.js";
 
-export const JOBS = { encodeBatch };
+export const JOBS = { encodeBatch, sparseWindow };
 
 export type JobName = keyof typeof JOBS;
 export type JobInput<Name extends JobName> = Parameters<(typeof JOBS)[Name]>[0];

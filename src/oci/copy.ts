@@ -57,7 +57,12 @@ async function narrow(source: ImageSource, top: Document, platforms: string[]): 
 }
 
 /** Copies all that `top` refers to, but not `top` itself. */
-async function copyParts(source: ImageSource, target: ImageTarget, top: Document, onBlob: CopyOptions["onBlob"]) {
+export async function copyParts(
+  source: ImageSource,
+  target: ImageTarget,
+  top: Document,
+  onBlob?: CopyOptions["onBlob"],
+) {
   const seen = new Set<string>();
   const isNew = ({ digest }: Descriptor) => !seen.has(digest) && seen.add(digest);
   let indexes = 0;

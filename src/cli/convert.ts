@@ -1,0 +1,66 @@
+import { buffer } from "node:stream/consumers";
+import { convert } from "../convert/convert.js";
+import type { ConvertOptions } from "../convert/options.js";
+import { printable } from "../errors.js";
+import { parsePathList } from "../format/paths.js";
+import { formatSize, parseSize } from "../units.js";
+import { defineCommand, type Values } from "./command.js";
+import { layerProgress } from "./layer-progress.js";
+import { accessFlags, accessOptions, cacheFlags, cacheOptions, jsonFlag } from "./shared-flags.js";
+
+/** The flags that say what to make, which `nydusify convert` shares. */
+export const conversionFlags = {
+  platform: { value: "OS/ARCH", help: "The platforms to convert, with commas between (default: this host's)" },
+  "all-platforms": { help: "Convert every platform of an index" },
+  prefetch: { aliases: ["prefetch-patterns"], help: "Read paths from stdin, which mounts fetch in the background" },
+  "prefetch-path": { value: "PATH", multiple: true, aliases: ["prefetch-dir"], help: "Add one such path" },
+  "oci-ref": { help: "Write only an index into the original gzip layers (ZRAN)" },
+  compressor: { value: "NAME", choices: ["zstd", "lz4_block", "gzip", "none"], help: "Default: zstd" },
+  "chunk-size": { value: "SIZE", aliases: ["fs-chunk-size"], help: "A power of two from 4K to 16M (default: 1M)" },
+  "fs-version": { value: "N", choices: ["6", "5"], help: "The RAFS version (default: 6)" },
+  "chunk-dict": { value: "REF", help: "Refer to this lazy image's chunks rather than store them again" },
+  oci: { help: "Use OCI media types even if the source has Docker's" },
+  "with-referrer": { help: "Make the lazy image a referrer of its source" },
+  "merge-platform": { aliases: ["multi-platform"], help: "Write an index of both the source and the lazy image" },
+} as const;
+
+/** It reads stdin if the flags say so, and shows progress and notes on stderr. */
+export async function conversionOptions(values: Values<typeof conversionFlags>) {
+  const chunkSize = values["chunk-size"];
+  const listed = values.prefetch ? parsePathList(await buffer(process.stdin)) : [];
+  const progress = layerProgress(process.stderr);
+  if (values.prefetch && listed.length === 0) progress.onNote("--prefetch found no path on stdin");
+  return {
+    platform: values.platform,
+    allPlatforms: values["all-platforms"],
+    prefetchPaths: [...values["prefetch-path"].map((path) => path.trim()).filter(Boolean), ...listed],
+    ociRef: values["oci-ref"],
+    compressor: values.compressor,
+    chunkSize: chunkSize === undefined ? undefined : parseSize(chunkSize, "--chunk-size"),
+    fsVersion: values["fs-version"] === "5" ? 5 : 6,
+    chunkDict: values["chunk-dict"],
+    oci: values.oci,
+    withReferrer: values["with-referrer"],
+    mergePlatform: values["merge-platform"],
+    ...progress,
+  } satisfies Partial<ConvertOptions>;
+}
+
+export default defineCommand({
+  flags: {
+    source: { value: "REF", required: true, help: "The image to convert" },
+    target: { value: "REF", required: true, help: "Where the lazy image goes" },
+    ...conversionFlags,
+    ...accessFlags,
+    ...cacheFlags,
+    ...jsonFlag,
+  },
+  async run(values) {
+    const { source, target } = values;
+    const access = accessOptions(values);
+    const places = { source, target, sourceAccess: access, targetAccess: access, ...cacheOptions(values) };
+    const result = await convert({ ...places, ...(await conversionOptions(values)) });
+    const sizes = `${formatSize(result.targetSize)} from ${formatSize(result.sourceSize)}`;
+    console.log(values.json ? JSON.stringify(result) : `${printable(target)} ${result.descriptor.digest} (${sizes})`);
+  },
+});
