@@ -7,8 +7,8 @@ import { lstat, readdir, readlink } from "node:fs/promises";
 import { isDeepStrictEqual, promisify } from "node:util";
 import { self } from "#src/native/library.js";
 
-const listXattrs = promisify(self().func("ssize_t llistxattr(const void *, void *, size_t)").async);
-const getXattr = promisify(self().func("ssize_t lgetxattr(const void *, const void *, void *, size_t)").async);
+const listXattrs = promisify(self().func("intptr_t llistxattr(const void *, void *, size_t)").async);
+const getXattr = promisify(self().func("intptr_t lgetxattr(const void *, const void *, void *, size_t)").async);
 
 const TYPES = { 1: "fifo", 2: "char", 4: "directory", 6: "block", 8: "file", 10: "symlink", 12: "socket" };
 const cString = (text) => Buffer.from(`${text}\0`, "latin1");
