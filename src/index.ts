@@ -1,8 +1,14 @@
 export { type Check, diagnose, type Finding, hostChecks } from "./container/doctor.js";
 export { type RunOptions, type RunResult, runContainer } from "./container/run.js";
 export type { Container, ContainerOptions, Volume } from "./container/types.js";
+export type { BuildResult } from "./convert/builder/bootstraps.js";
+export { type CreateOptions, create } from "./convert/builder/create.js";
+export { type MergeOptions, merge } from "./convert/builder/merge.js";
+export { type CheckOptions, type CheckResult, check } from "./convert/check/check.js";
 export { convert } from "./convert/convert.js";
 export type { ConvertOptions, ConvertResult, LayerProgress } from "./convert/options.js";
+export { type ReverseOptions, reverse } from "./convert/reverse.js";
+export { tarImage } from "./convert/unpack.js";
 export { startHost } from "./daemon/host.js";
 export { type Mount, mount } from "./daemon/mount.js";
 export type { BootstrapSpec } from "./daemon/nydusd/config.js";
@@ -10,6 +16,8 @@ export { Daemon, type DaemonOptions, type DaemonState } from "./daemon/nydusd/da
 export type { Driver, HostOptions, MountHost, MountOptions, ServedImage } from "./daemon/types.js";
 export { type ErrorCode, LazuliError } from "./errors.js";
 export { type CacheListing, listCache, pruneCache } from "./image/cache/manage.js";
+export { type FileInfo, listFiles, type ReadOptions, readFile, readLink, statFile, streamFile } from "./image/files.js";
+export { type FileChunk, fileChunks, type ImageSummary, inspectImage } from "./image/inspect.js";
 export { openImage } from "./image/open.js";
 export type { CacheOptions, Image, ImageSpec, ImageStats } from "./image/types.js";
 export { mountVirtiofs, type VirtiofsMount } from "./mount/virtio/mount.js";

@@ -76,3 +76,9 @@ export function resolveHints(root: Node, paths: readonly string[]): { nodes: Nod
   }
   return { nodes: [...nodes], unmatched };
 }
+
+/** `node` and every name below it, parents first. */
+export function* namedNodes(node: Node, path: ByteString = ""): Generator<[path: ByteString, node: Node]> {
+  yield [path || "/", node];
+  for (const [name, child] of node.children ?? []) yield* namedNodes(child, `${path}/${name}`);
+}

@@ -42,6 +42,13 @@ function describe({ tree }: Image, inode: Inode, name: ByteString): FileInfo {
   };
 }
 
+/** The whole bootstrap, for work on all of the tree. */
+export async function readBootstrap({ devices: [device] }: Image): Promise<Buffer> {
+  const bootstrap = Buffer.allocUnsafeSlow(device.size);
+  await settle(() => device.read(0, bootstrap));
+  return bootstrap;
+}
+
 /** The inode at `path`, which must be a `type` if one is given. */
 export async function findInode(image: Image, path: Path, type?: FileType, follow = type !== "symlink") {
   const found = await settle(() => resolvePath(image.tree, Buffer.from(path).toString("latin1"), { follow }));
@@ -85,7 +92,7 @@ export interface ReadOptions {
 }
 
 /** The verified bytes of `file`, in buffers that the caller owns. */
-export async function* readInode(image: Image, file: Inode, options: ReadOptions = {}): AsyncGenerator<Buffer> {
+async function* readInode(image: Image, file: Inode, options: ReadOptions = {}): AsyncGenerator<Buffer> {
   const { offset = 0, length = file.size } = options;
   if (!(Number.isInteger(offset) && offset >= 0 && length >= 0)) {
     throw new LazuliError("USAGE", `${offset} and ${length} are not an offset and a length`);

@@ -1,10 +1,10 @@
 // Stores of blobs that are reached over HTTP but are not registries: S3, and a plain server.
 import { LazuliError } from "../errors.js";
+import { blobId } from "../format/rafs/blob-id.js";
 import { sha256Hex } from "../native/digest.js";
 import { type BlobHost, HttpBlobs } from "./http/blobs.js";
 import { Client } from "./http/client.js";
 import { Lifetime } from "./http/lifetime.js";
-import { digestHex } from "./reference.js";
 import type { AccessOptions, Backend, BlobSource } from "./types.js";
 
 interface Store {
@@ -28,7 +28,7 @@ class StoreBlobs extends HttpBlobs {
       client,
       url: prefix,
       requestBlob(digest, request) {
-        const url = new URL(`${prefix.href}${digestHex(digest)}`);
+        const url = new URL(`${prefix.href}${blobId(digest)}`);
         return client.send(url, { ...request, headers: { ...request.headers, ...sign?.(url) } });
       },
       requestUrl: (url, request) => client.send(url, request),

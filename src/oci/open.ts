@@ -1,6 +1,7 @@
 // The entry points of this layer. Only the code that reads a registry is loaded ahead of need.
 import { LazuliError } from "../errors.js";
-import { digestHex, parseReference } from "./reference.js";
+import { blobId } from "../format/rafs/blob-id.js";
+import { parseReference } from "./reference.js";
 import { RegistrySource } from "./registry/source.js";
 import type { AccessOptions, Backend, BlobSource, ImageSource, ImageTarget } from "./types.js";
 
@@ -37,7 +38,7 @@ export async function openBackend(backend: Backend): Promise<BlobSource> {
       const [{ LocalBlobs }, { filesAt }] = await Promise.all([import("./local/blobs.js"), import("./local/files.js")]);
       const { dirs, blobFile } = backend;
       const files = filesAt((id) => (blobFile ? [blobFile] : dirs.map((dir) => `${dir}/${id}`)));
-      return new LocalBlobs(blobFile ?? dirs.join(", "), files, digestHex);
+      return new LocalBlobs(blobFile ?? dirs.join(", "), files, blobId);
     }
   }
 }

@@ -2,6 +2,7 @@
 import { LazuliError } from "../../errors.js";
 import type { Infer } from "../struct.js";
 import type { Blob, Chunk, Tree } from "../tree.js";
+import { checkBlobId } from "./blob-id.js";
 import {
   BlobEntry,
   BlobFeature,
@@ -27,12 +28,6 @@ export function algorithmsOf(flags: number): Pick<Tree, "compressor" | "digester
     compressor: COMPRESSORS.find((name) => flags & SuperFlag[name]) ?? "lz4_block",
     digester: DIGESTERS.find((name) => flags & SuperFlag[name]) ?? "blake3",
   };
-}
-
-/** An id becomes part of a URL or a file name. */
-export function checkBlobId(id: string): string {
-  if (!/^\w[\w.-]{0,63}$/.test(id)) throw malformed(`"${id}" is not a blob id`);
-  return id;
 }
 
 function blobOf(entry: Infer<typeof BlobEntry>): Blob {

@@ -16,9 +16,10 @@ import {
   S_IFREG,
   type Tree,
 } from "../tree.js";
+import { checkBlobId } from "./blob-id.js";
 import { ChunkRecord, DIRENT_TYPES, MAX_NAME_BYTES, MAX_TARGET_BYTES } from "./layout.js";
 import { checkChunkSize, malformed } from "./reader.js";
-import { addChunk, algorithmsOf, checkBlobId, readChunk, slice } from "./tables.js";
+import { addChunk, algorithmsOf, readChunk, slice } from "./tables.js";
 import {
   inodeDigest,
   V5_ALIGNMENT,

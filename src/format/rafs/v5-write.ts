@@ -64,7 +64,13 @@ function recordSize({ name, node }: Slot): number {
 }
 
 /** Writes what follows the fixed part of a record. */
-function writeTail(out: Buffer, offset: number, { name, node }: Slot, tree: Tree): void {
+function writeTail(
+  out: Buffer,
+  offset: number,
+  { name, node }: Slot,
+  chunkSize: number,
+  blobIndexes: Map<string, number>,
+): void {
   let at = offset;
   for (const text of [name, node.target ?? ""]) at += padded(out.write(text, at, "latin1"));
   if (node.xattrs?.size) {
@@ -80,9 +86,9 @@ function writeTail(out: Buffer, offset: number, { name, node }: Slot, tree: Tree
   node.chunks?.forEach((chunk, i) => {
     ChunkRecord.write(out, at + i * ChunkRecord.size, {
       ...chunk,
-      blobIndex: tree.blobs.indexOf(chunk.blob),
+      blobIndex: blobIndexes.get(chunk.blob.id) as number,
       flags: chunk.compressed ? ChunkFlag.compressed : 0,
-      fileOffset: i * tree.chunkSize,
+      fileOffset: i * chunkSize,
     });
   });
 }
@@ -97,6 +103,7 @@ export function writeBootstrapV5(tree: Tree): Buffer {
   }
   const { slots, inodes } = numberNames(tree.root);
   const hints = tree.prefetch.flatMap((node) => inodes.get(node)?.ino ?? []);
+  const blobIndexes = new Map(blobs.map(({ id }, index) => [id, index]));
   const ids = blobs.map(({ id }) => "\0".repeat(V5_BLOB_PREFIX_SIZE) + id).join("\0");
   const prefetchTableOffset = V5_SUPERBLOCK_SIZE + padded(4 * slots.length);
   const blobTableOffset = prefetchTableOffset + padded(4 * hints.length);
@@ -159,7 +166,7 @@ export function writeBootstrapV5(tree: Tree): Buffer {
       nameSize: name.length,
       targetSize: node.target?.length ?? 0,
     });
-    writeTail(out, at + V5Inode.size, slot, tree);
+    writeTail(out, at + V5Inode.size, slot, tree.chunkSize, blobIndexes);
     return digest;
   }
 
