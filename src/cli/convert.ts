@@ -1,7 +1,7 @@
 import { buffer } from "node:stream/consumers";
 import { convert } from "../convert/convert.js";
-import type { ConvertOptions } from "../convert/options.js";
-import { printable } from "../errors.js";
+import type { ConvertOptions, ConvertResult } from "../convert/options.js";
+import { LazuliError, printable } from "../errors.js";
 import { parsePathList } from "../format/paths.js";
 import { formatSize, parseSize } from "../units.js";
 import { defineCommand, type Values } from "./command.js";
@@ -22,10 +22,11 @@ export const conversionFlags = {
   oci: { help: "Use OCI media types even if the source has Docker's" },
   "with-referrer": { help: "Make the lazy image a referrer of its source" },
   "merge-platform": { aliases: ["multi-platform"], help: "Write an index of both the source and the lazy image" },
+  reverse: { help: "Turn a lazy image back into an ordinary one, with one layer" },
 } as const;
 
 /** It reads stdin if the flags say so, and shows progress and notes on stderr. */
-export async function conversionOptions(values: Values<typeof conversionFlags>) {
+async function conversionOptions(values: Values<typeof conversionFlags>) {
   const chunkSize = values["chunk-size"];
   const listed = values.prefetch ? parsePathList(await buffer(process.stdin)) : [];
   const progress = layerProgress(process.stderr);
@@ -46,6 +47,26 @@ export async function conversionOptions(values: Values<typeof conversionFlags>) 
   } satisfies Partial<ConvertOptions>;
 }
 
+async function runReverse(values: Values<typeof conversionFlags>, places: ConvertOptions): Promise<ConvertResult> {
+  const applicable = ["reverse", "platform", "all-platforms", "oci"];
+  for (const name of Object.keys(conversionFlags) as (keyof typeof conversionFlags)[]) {
+    const isGiven = [values[name]].flat().some(Boolean);
+    if (isGiven && !applicable.includes(name)) throw new LazuliError("USAGE", `--${name} does not go with --reverse`);
+  }
+  const { reverse } = await import("../convert/reverse.js");
+  return reverse({ ...places, platform: values.platform, allPlatforms: values["all-platforms"] });
+}
+
+/** Converts as the flags say, and prints the result. */
+export async function runConversion(values: Values<typeof conversionFlags>, places: ConvertOptions, json = false) {
+  const result = await (values.reverse
+    ? runReverse(values, places)
+    : convert({ ...places, ...(await conversionOptions(values)) }));
+  const sizes = `${formatSize(result.targetSize)} from ${formatSize(result.sourceSize)}`;
+  console.log(json ? JSON.stringify(result) : `${printable(places.target)} ${result.descriptor.digest} (${sizes})`);
+  return result;
+}
+
 export default defineCommand({
   flags: {
     source: { value: "REF", required: true, help: "The image to convert" },
@@ -59,8 +80,6 @@ export default defineCommand({
     const { source, target } = values;
     const access = accessOptions(values);
     const places = { source, target, sourceAccess: access, targetAccess: access, ...cacheOptions(values) };
-    const result = await convert({ ...places, ...(await conversionOptions(values)) });
-    const sizes = `${formatSize(result.targetSize)} from ${formatSize(result.sourceSize)}`;
-    console.log(values.json ? JSON.stringify(result) : `${printable(target)} ${result.descriptor.digest} (${sizes})`);
+    await runConversion(values, places, values.json);
   },
 });
