@@ -1,5 +1,6 @@
 // gRPC over Unix sockets, with messages declared in TypeScript. Fields that we do not declare are skipped.
 import { createServer } from "node:net";
+import { setTimeout as sleep } from "node:timers/promises";
 import * as grpc from "@grpc/grpc-js";
 import protobuf from "protobufjs/light.js";
 import { describeError, hasCode } from "../errors.js";
@@ -93,6 +94,7 @@ export class RpcServer {
   readonly #server = new grpc.Server(CHANNEL);
   readonly #listener = createServer();
   readonly #observe: (path: string, milliseconds: number, error?: unknown) => void;
+  #inFlight = 0;
 
   constructor(observe: (path: string, milliseconds: number, error?: unknown) => void) {
     this.#observe = observe;
@@ -116,6 +118,7 @@ export class RpcServer {
     const serve = async (call: grpc.ServerWritableStream<In, Sent<Out>>) => {
       const started = performance.now();
       const cancel = new AbortController();
+      this.#inFlight++;
       call.once("cancelled", () => cancel.abort("cancelled"));
       try {
         for await (const answer of handle(call.request, cancel.signal)) call.write(answer);
@@ -124,6 +127,8 @@ export class RpcServer {
       } catch (error) {
         call.emit("error", statusOf(error));
         this.#observe(path, performance.now() - started, error);
+      } finally {
+        this.#inFlight--;
       }
     };
     this.#server.register(path, serve, response.encode as grpc.serialize<Sent<Out>>, request.decode, "serverStream");
@@ -138,9 +143,12 @@ export class RpcServer {
   /** Lets calls in flight end, for at most `graceMs`. */
   async close(graceMs: number): Promise<void> {
     this.#listener.close();
-    const timer = setTimeout(() => this.#server.forceShutdown(), graceMs);
-    await new Promise((resolve) => this.#server.tryShutdown(resolve));
-    clearTimeout(timer);
+    // Its callback may never come if a client hangs up at this moment, so the calls are counted here.
+    this.#server.tryShutdown(() => {});
+    const deadline = Date.now() + graceMs;
+    do await sleep(10);
+    while (this.#inFlight > 0 && Date.now() < deadline);
+    this.#server.forceShutdown();
   }
 }
 

@@ -47,7 +47,7 @@ export const SNAPSHOTS = {
   cleanup: snapshots("Cleanup", Empty, Empty),
 };
 
-const timestamp = (ms: number) => ({ seconds: Math.floor(ms / 1000), nanos: (ms % 1000) * 1e6 });
+const timestamp = (ms: number) => ({ seconds: Math.floor(ms / 1000), nanos: Math.floor((ms % 1000) * 1e6) });
 
 function infoOf({ name, parent, kind, created, updated, labels }: Snapshot) {
   // To containerd, a label with no value is no label.

@@ -8,7 +8,7 @@ import { LABEL, Pulls } from "./pulls.js";
 import { RpcError, Status } from "./rpc.js";
 import { CRI_NAMESPACE } from "./secrets.js";
 import { chainOf, type Parts, SkippedLayers } from "./skipped.js";
-import { type Labels, type NewSnapshot, type Snapshot, splitName } from "./store.js";
+import { type Labels, type NewSnapshot, type Snapshot, splitName, wallClock } from "./store.js";
 
 /** An open image pins its files in the cache, so one that no container has needed for this long is closed. */
 const IDLE_MS = 10 * 60_000;
@@ -63,7 +63,7 @@ export class Snapshotter {
       }
       labels = label === undefined ? given : { ...labels, [label]: given[label] ?? "" };
     }
-    return this.#parts.store.change(name, { labels, updated: Date.now() });
+    return this.#parts.store.change(name, { labels, updated: wallClock() });
   }
 
   /** A snapshot's own files. The top layer of a lazy image counts what the cache holds of the image. */

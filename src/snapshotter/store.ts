@@ -36,6 +36,12 @@ export function splitName(name: string): { namespace?: string; prefix: string; r
   return match ? { namespace: match[2], prefix: match[1], rest: match[3] } : { prefix: "", rest: name };
 }
 
+/** Finer than `Date.now`, as containerd's times are, unless the clock has been set since we started. */
+export function wallClock(): number {
+  const [fine, coarse] = [performance.timeOrigin + performance.now(), Date.now()];
+  return Math.abs(fine - coarse) < 2 ? fine : coarse;
+}
+
 export class Store {
   readonly #folder: string;
   readonly #journal: Journal<Snapshot>;
@@ -86,7 +92,7 @@ export class Store {
   /** `makeFolders` runs before the snapshot is recorded, so that a crash leaves only litter for `sweep`. */
   create(fields: NewSnapshot, makeFolders?: (snapshot: Snapshot) => void): Snapshot {
     this.checkNew(fields.name, fields.parent);
-    const now = Date.now();
+    const now = wallClock();
     const snapshot = { ...fields, id: ++this.#lastId, created: now, updated: now };
     makeFolders?.(snapshot);
     return this.#put(snapshot);
@@ -96,7 +102,7 @@ export class Store {
     const active = this.get(key);
     if (active.kind !== "active") throw new RpcError(Status.FAILED_PRECONDITION, `snapshot ${key} is not active`);
     this.checkNew(name, active.parent);
-    const now = Date.now();
+    const now = wallClock();
     this.#put({ ...active, name, kind: "committed", labels, created: now, updated: now });
     this.#byName.delete(key);
   }
@@ -109,7 +115,8 @@ export class Store {
   remove(name: string): void {
     const { id } = this.get(name);
     for (const { parent } of this.#byName.values()) {
-      if (parent === name) throw new RpcError(Status.FAILED_PRECONDITION, `snapshot ${name} has children`);
+      if (parent === name)
+        throw new RpcError(Status.FAILED_PRECONDITION, `cannot remove snapshot ${name}, which has children`);
     }
     this.#journal.remove(id);
     this.#byName.delete(name);
