@@ -57,7 +57,7 @@ export async function mountErofs(
       return served[index];
     }
   });
-  const anySealed = opened.length > 0;
+  const [anySealed, allSealed] = [opened.length > 0, opened.length === best.length - 1];
 
   async function create([source, ...blobs]: string[], optional?: MountOption[]): Promise<number> {
     const options: MountOption[] = [["ro"], ["source", source], ...blobs.map((blob) => ["device", blob] as const)];
@@ -69,10 +69,11 @@ export async function mountErofs(
       const bootstrap = keep(await openAsync(served[0], "r"));
       for (let at = 0; at < Math.min(layout.bootstrapSize, WARM_BYTES); at += WINDOW) willNeed(bootstrap, at, WINDOW);
     }
-    // `directio` lets readahead run beside the reader, but would bypass the page cache of sealed files.
-    const allServed = () => create(served, process.env.NODIO ? [] : [["directio"]]);
+    // With `directio`, readahead runs beside the reader, and a long read that fails half-way is an error rather than
+    // a short read, which EROFS would fill with zeros. Sealed files alone need neither, and gain from their page cache.
+    const from = (files: string[]) => create(files, files === best && allSealed ? [] : [["directio"]]);
     // The kernel refuses cache files that lie on a stacked file system, such as a container's overlay.
-    const make = anySealed ? () => create(best).catch(allServed) : allServed;
+    const make = () => (anySealed ? from(best).catch(() => from(served)) : from(served));
     if (!layout.replay) return { root: await make() };
     for (let tries = 1; ; tries++) {
       const found = watchForSettings();

@@ -91,6 +91,18 @@ describe("lazuli mount", { ...needs("root", "fuse"), timeout: 60_000 }, () => {
     assert.equal(mountsUnder(path).length, 1);
   });
 
+  test("falls back to FUSE where the kernel refuses EROFS, as in a user namespace", async (t) => {
+    const [path, confined] = [sample.folder(), ["unshare", "--map-root-user", "--mount"]];
+    await assertRefused([...confined, ...command(path, "--driver", "erofs")], /did not mount EROFS.*--driver fuse/);
+    const holder = start([...confined, ...command(path)]);
+    t.after(() => holder.stop());
+    await holder.printed(/\(fuse\)\n/);
+    assert.equal(
+      await run(["nsenter", "-t", `${holder.pid}`, "-U", "-m", "--preserve-credentials", "cat", join(path, "hello")]),
+      "hello\n",
+    );
+  });
+
   test("says that the host has no FUSE", async () => {
     await assertRefused(isolated('exec "$@"', ...command(sample.folder())), /no FUSE.*modprobe fuse/);
     const doctor = start(isolated('exec "$@"', ...LAZULI, "doctor", "--json", "--cache-dir", sample.folder()));

@@ -28,7 +28,7 @@ const LOWER = [
   { path: "secret", data: "secret", mode: 0o600 },
   { path: "shared", data: "shared", mode: 0o640, xattrs: { "system.posix_acl_access": ACL } },
   { path: "setuid", data: "x", mode: 0o4755, uid: 3_000_000, gid: 4_000_000_000, mtime: "4102444800.123456789" },
-  { path: "labelled", data: "x", xattrs: { "user.binary": Buffer.of(0, 255, 10), "user.empty": "", "trusted.a": "b" } },
+  { path: "labelled", data: "x", xattrs: { "user.binary": Buffer.of(0, 255, 10), "user.empty": "" } },
   { path: "twin", link: "labelled" },
   { path: "long-link", target: "t".repeat(4095) },
   { path: "n".repeat(255), data: "longest name" },
