@@ -10,6 +10,7 @@ export default defineGroup({
   unpack: ["Write an image's tree as a tar", () => import("./unpack.js")],
   create: ["Build a blob and a bootstrap from a directory or a tar", () => import("./create.js")],
   merge: ["Merge the bootstraps of layers", () => import("./merge.js")],
+  optimize: ["Record a run, and publish the image with its start-up pack", () => import("./optimize.js")],
   copy: ["Copy an image between registries, layouts and archives", () => import("./copy.js")],
   cache: ["List or prune the cache", () => import("./cache.js")],
   snapshotter: ["Serve containerd as a remote snapshotter", () => import("./snapshotter.js")],

@@ -1,11 +1,15 @@
+import { readFileSync } from "node:fs";
 import { buffer } from "node:stream/consumers";
+import { optimize } from "../container/optimize.js";
 import { convert } from "../convert/convert.js";
 import type { ConvertOptions, ConvertResult } from "../convert/options.js";
 import { LazuliError, printable } from "../errors.js";
 import { parsePathList } from "../format/paths.js";
+import { parseRecording } from "../format/recording.js";
 import { formatSize, parseSize } from "../units.js";
 import { defineCommand, type Values } from "./command.js";
 import { layerProgress } from "./layer-progress.js";
+import { describePack } from "./pack-report.js";
 import { accessFlags, accessOptions, cacheFlags, cacheOptions, jsonFlag } from "./shared-flags.js";
 
 /** The flags that say what to make, which `nydusify convert` shares. */
@@ -71,6 +75,7 @@ export default defineCommand({
   flags: {
     source: { value: "REF", required: true, help: "The image to convert" },
     target: { value: "REF", required: true, help: "Where the lazy image goes" },
+    recording: { value: "FILE", help: "Add the start-up pack of a recording that 'optimize' saved" },
     ...conversionFlags,
     ...accessFlags,
     ...cacheFlags,
@@ -80,6 +85,10 @@ export default defineCommand({
     const { source, target } = values;
     const access = accessOptions(values);
     const places = { source, target, sourceAccess: access, targetAccess: access, ...cacheOptions(values) };
-    await runConversion(values, places, values.json);
+    if (values.recording === undefined) return runConversion(values, places, values.json);
+    if (values.reverse) throw new LazuliError("USAGE", "--recording and --reverse exclude each other");
+    const recording = parseRecording(readFileSync(values.recording), values.recording);
+    const packed = await optimize({ ...places, ...(await conversionOptions(values)), recording });
+    console.log(values.json ? JSON.stringify(packed) : describePack(target, packed));
   },
 });

@@ -50,7 +50,6 @@ export class LazyImage implements Image {
   readonly #upkeep: Upkeep;
   readonly #replay: Replay | undefined;
   readonly #waits = new Waits();
-  #config: Promise<ImageConfig | undefined> | undefined;
   #closing: Promise<void> | undefined;
   #reads = 0;
   #readBytes = 0;
@@ -77,7 +76,6 @@ export class LazyImage implements Image {
       scheduler: this.#scheduler,
       seals,
       replay: this.#replay,
-      config: () => this.config(),
       onRest: () => this.#blocks.clear(),
     });
   }
@@ -108,8 +106,9 @@ export class LazyImage implements Image {
 
   /** Takes the pages at both ends from the pack, as far as it has them, and returns their count. */
   #readPacked(index: number, offset: number, into: Buffer): number {
-    const { pack } = this.#parts;
-    if (!pack) return this.#readDevice(index, offset, into);
+    const { pack, layout } = this.#parts;
+    // A translated bootstrap was validated as it is, so no pack may stand in for it.
+    if (!pack || (index === 0 && layout.translated)) return this.#readDevice(index, offset, into);
     const take = (from: number, to: number) => pack.read(index, from, into.subarray(from - offset, to - offset));
     let [start, end] = [offset, offset + into.length];
     let pages = 0;
@@ -177,11 +176,7 @@ export class LazyImage implements Image {
   }
 
   config(): Promise<ImageConfig | undefined> {
-    this.#config ??= this.#parts.readConfig().catch((error) => {
-      this.#config = undefined;
-      throw error;
-    });
-    return this.#config;
+    return this.#parts.readConfig();
   }
 
   setAccess(access: AccessOptions): void {

@@ -1,5 +1,6 @@
 // From a spec to an open image, in as few round trips as can be: the manifest, then the head and the pack together.
 import { readFileSync } from "node:fs";
+import { basename } from "node:path";
 import { describeError, hasCode, LazuliError } from "../errors.js";
 import { HEAD_ANNOTATION } from "../format/head.js";
 import { checkLimit } from "../format/limits.js";
@@ -8,8 +9,9 @@ import { sha256Hex } from "../native/digest.js";
 import { bootstrapLayer, documentOf, parseConfig, readBlob, resolveManifest } from "../oci/manifest.js";
 import { openBackend, openSource } from "../oci/open.js";
 import { digestHex, parseReference } from "../oci/reference.js";
-import type { AccessOptions, BlobSource, ImageSource } from "../oci/types.js";
+import type { AccessOptions, BlobSource, ImageConfig, ImageSource, Manifest } from "../oci/types.js";
 import { Cache } from "./cache/cache.js";
+import type { Entry } from "./cache/entry.js";
 import { Remote } from "./fetch/remote.js";
 import { isEstargz } from "./foreign/detect.js";
 import { type ImageParts, LazyImage } from "./image.js";
@@ -84,12 +86,15 @@ async function describeReference(origin: ReferenceOrigin, context: Context<Image
     throw new LazuliError("NOT_LAZY", `${origin.reference} is an ordinary image, not a lazy one`, { remedy });
   }
   const head = bootstrap?.annotations?.[HEAD_ANNOTATION];
-  const packed = serving && head !== undefined ? packLayer(manifest) : undefined;
+  const packed = serving && bootstrap ? packLayer(manifest) : undefined;
   const laying =
     bootstrap && head !== undefined
       ? layoutFromHead(bootstrap, head, { entry, ...context })
       : layoutFromTranslation(async () => (await translator()).translateImage(remote, manifest), { entry, ...context });
   const pack = packed && new Pack(packed, cache.entry(`pack-${digestHex(digest)}`), remote, cache, log);
+  const readConfig = configReader(manifest, entry, remote);
+  // A container needs it next, and guesses start from it.
+  if (serving) readConfig().catch(() => {});
   const [layout] = await Promise.all([laying, pack?.listed]);
   return {
     origin: { ...origin, manifest: digest, manifestText: origin.manifest === digest ? origin.manifestText : undefined },
@@ -98,14 +103,25 @@ async function describeReference(origin: ReferenceOrigin, context: Context<Image
     entry,
     layout,
     pack,
-    async readConfig() {
-      checkLimit("documentBytes", manifest.config.size, "bytes in the image configuration");
-      const cached = entry.read("config");
-      const bytes = cached ?? (await readBlob(remote, manifest.config));
-      if (!cached) entry.write("config", bytes);
-      return parseConfig(bytes);
-    },
+    readConfig,
     reconnect: (access: AccessOptions) => openSource(origin.reference, access),
+  };
+}
+
+function configReader({ config }: Manifest, entry: Entry, remote: Remote): () => Promise<ImageConfig> {
+  let reading: Promise<ImageConfig> | undefined;
+  const read = async () => {
+    checkLimit("documentBytes", config.size, "bytes in the image configuration");
+    const cached = entry.read("config");
+    const bytes = cached ?? (await readBlob(remote, config));
+    if (!cached) entry.write("config", bytes);
+    return parseConfig(bytes);
+  };
+  return () => {
+    reading ??= read().finally(() => {
+      reading = undefined;
+    });
+    return reading;
   };
 }
 
@@ -116,8 +132,8 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
     const cached = digest && cache.read(`image-${digestHex(digest)}.manifest`);
     if (cached) return documentOf(cached, digest);
     const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest);
-    // The head and the pack will be asked for together.
-    if (serving) remote.warmUp(2);
+    // The head, the pack and the configuration will be asked for together.
+    if (serving) remote.warmUp(3);
     const document = await asked;
     afterRequests(() => cache.write(`image-${digestHex(document.descriptor.digest)}.manifest`, document.bytes));
     return document;
@@ -145,17 +161,23 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
 /** Runs `work` once the requests that follow from this moment have been sent. */
 const afterRequests = setImmediate;
 
-async function describeBootstrap(origin: BootstrapOrigin, context: Context<BlobSource>): Promise<Described> {
+function readBootstrapFile({ bootstrap, sha256 }: BootstrapOrigin): Buffer {
   let bytes: Buffer;
   try {
-    bytes = readFileSync(origin.bootstrap);
+    bytes = readFileSync(bootstrap);
   } catch (cause) {
     throw new LazuliError("NOT_FOUND", `the bootstrap cannot be read: ${(cause as Error).message}`, { cause });
   }
+  if (sha256 === undefined || sha256Hex(bytes) === sha256) return bytes;
+  throw new LazuliError("DIGEST_MISMATCH", `${bootstrap} has changed since it was mounted`);
+}
+
+async function describeBootstrap(given: BootstrapOrigin, context: Context<BlobSource>): Promise<Described> {
+  const origin = { ...given, sha256: given.sha256 ?? sha256Hex(readBootstrapFile(given)) };
   // The file's name counts too: a bootstrap that was inlined in its blob takes the blob's id from it.
-  const entry = context.cache.entry(`image-${sha256Hex(`${sha256Hex(bytes)} ${origin.bootstrap}`)}`);
+  const entry = context.cache.entry(`image-${sha256Hex(`${origin.sha256} ${basename(origin.bootstrap)}`)}`);
   const translate = async () =>
-    (await translator()).translateBootstrap(readFileSync(origin.bootstrap), context.remote, origin.bootstrap);
+    (await translator()).translateBootstrap(readBootstrapFile(origin), context.remote, origin.bootstrap);
   return {
     origin,
     name: origin.bootstrap,

@@ -23,8 +23,8 @@ export interface ImageSpec extends CacheOptions {
         /** The text of that document, if the caller has it already. It is checked against the digest. */
         manifestText?: string | undefined;
       }
-    /** A bootstrap file, as `nydusd` is given one. */
-    | { bootstrap: string; backend: Backend };
+    /** A bootstrap file, as `nydusd` is given one. With `sha256`, only a file with that hash will do. */
+    | { bootstrap: string; sha256?: string | undefined; backend: Backend };
   /** In `pinned`: the part of the cache that the image was opened in, which it keeps when credentials rotate. */
   scope?: string | undefined;
   /** Paths to fetch in the background, before those of the image's own prefetch table. */

@@ -3,7 +3,6 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { describeError, type LazuliError } from "../errors.js";
 import { readTree } from "../format/rafs/reader.js";
 import type { DeviceRange } from "../format/rafs/view.js";
-import type { ImageConfig } from "../oci/types.js";
 import { Blocks } from "./blocks.js";
 import type { Seals } from "./cache/seal.js";
 import type { Device } from "./device.js";
@@ -31,7 +30,6 @@ export interface UpkeepParts extends ImageParts {
   scheduler: Scheduler;
   seals: Seals;
   replay: Replay | undefined;
-  config(): Promise<ImageConfig | undefined>;
   onRest(): void;
 }
 
@@ -68,7 +66,7 @@ export class Upkeep {
         await pack?.ended;
         await Promise.race([replay.ended, sleep(START_MS, undefined, { signal: remote.signal, ref: false })]);
       } else if (!atHand)
-        this.#inBackground(async () => (await this.#startGuessing()).guessEntryPoint(await this.#parts.config()));
+        this.#inBackground(async () => (await this.#startGuessing()).guessEntryPoint(await this.#parts.readConfig()));
       const items = [...devices.map(({ origin }) => origin.entry.name), ...(pack ? [pack.entryName] : [])];
       entry.write("about", Buffer.from(JSON.stringify({ name, digest: manifest?.descriptor.digest, items })));
       if (!this.#survey.validated) await this.#survey.run();
@@ -129,7 +127,7 @@ export class Upkeep {
         // In stored order, so that requests are long.
         for (let device = 1; device < devices.length; device++) yield* surveyed.files.onDevice(device);
       };
-      await Promise.allSettled([this.#parts.config(), ...devices.map((device) => device.loadTable())]);
+      await Promise.allSettled([this.#parts.readConfig(), ...devices.map((device) => device.loadTable())]);
       await this.#fetchAll(ranges, RANK.fill);
       await this.#seal(surveyed, true);
       return whole() || cache.space.full;

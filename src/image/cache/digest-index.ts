@@ -14,6 +14,11 @@ const MAX_BYTES = 256 * 2 ** 20;
 
 const bucket = Buffer.alloc(BUCKET);
 
+/** Only blobs are shared: a bootstrap and a pack belong to their image. */
+function isBlobData(name: string): boolean {
+  return name.startsWith("blob-") && name.endsWith(".data");
+}
+
 function fileId(path: string): number {
   return Number.parseInt(basename(path).slice("blob-".length, "blob-".length + 8), 16);
 }
@@ -47,6 +52,7 @@ export class DigestIndex {
 
   /** Notes that the data file `path` holds the bytes of `digest` at `offset`. */
   add(digest: Buffer, path: string, offset: number): void {
+    if (!isBlobData(basename(path))) return;
     const { fd, position } = this.#load(digest);
     const entry = { tag: digest.readUInt32LE(4), file: fileId(path), offset };
     let at = 0;
@@ -86,7 +92,7 @@ export class DigestIndex {
     if (!known.has(file)) {
       known.set(file, null);
       for (const name of ifPresent(() => readdirSync(folder)) ?? []) {
-        if (name.startsWith("blob-") && name.endsWith(".data")) known.set(fileId(name), join(folder, name));
+        if (isBlobData(name)) known.set(fileId(name), join(folder, name));
       }
     }
     return known.get(file) ?? undefined;
