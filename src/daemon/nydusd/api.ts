@@ -101,6 +101,8 @@ async function respond(daemon: Daemon, request: IncomingMessage): Promise<[statu
     const name = `${request.method} ${pathname}`;
     const text = await readBody(request);
     if (!Object.hasOwn(ROUTES, name)) throw new LazuliError("UNSUPPORTED", `${name} is not supported`);
+    // Some clients order a mount as soon as the socket appears.
+    if (name !== "GET /api/v1/daemon") await daemon.settled();
     const result = await ROUTES[name]({ daemon, query, body: () => jsonSection(text, "the request") });
     return [result === undefined ? 204 : 200, result];
   } catch (error) {

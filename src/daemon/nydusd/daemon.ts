@@ -73,6 +73,11 @@ export class Daemon {
     return this.#mounts;
   }
 
+  /** Resolves once no start is under way. */
+  async settled(): Promise<void> {
+    await this.#starting?.catch(() => {});
+  }
+
   async sendState(): Promise<void> {
     const { supervisor } = this.options;
     if (!supervisor) throw new LazuliError("USAGE", "the daemon was started without --supervisor");
@@ -142,7 +147,7 @@ export class Daemon {
 
   #stop(release: (mounts: Mounts) => Promise<void>): Promise<void> {
     this.#stopping ??= (async () => {
-      await this.#starting?.catch(() => {});
+      await this.settled();
       this.#state = "STOPPED";
       try {
         if (this.#mounts) await release(this.#mounts);
