@@ -85,7 +85,10 @@ export default defineCommand({
     const { source, target } = values;
     const access = accessOptions(values);
     const places = { source, target, sourceAccess: access, targetAccess: access, ...cacheOptions(values) };
-    if (values.recording === undefined) return runConversion(values, places, values.json);
+    if (values.recording === undefined) {
+      await runConversion(values, places, values.json);
+      return;
+    }
     if (values.reverse) throw new LazuliError("USAGE", "--recording and --reverse exclude each other");
     const recording = parseRecording(readFileSync(values.recording), values.recording);
     const packed = await optimize({ ...places, ...(await conversionOptions(values)), recording });
