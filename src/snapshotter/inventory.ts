@@ -113,8 +113,7 @@ export class Inventory {
         if (labels) await visit(digest, parents, labels).catch(ignoreUnusable);
       }
     }
-    // CRI also records each image under its id, which says nothing of where it came from.
-    return claims.filter(({ name, manifest }) => name !== manifest.config.digest);
+    return claims;
   }
 
   #plan(parsed: Extract<Parsed, { manifest: Manifest }>, digest: string, parents: Parsed[], reference?: string) {

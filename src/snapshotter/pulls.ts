@@ -74,13 +74,15 @@ export class Pulls {
   }
 
   /** Without labels containerd cannot skip layers, and would fail on a Nydus blob with no word of why. */
-  async refuseUnlabelled(key: string): Promise<void> {
+  async refuseUnlabelled(key: string, parent: string): Promise<void> {
     const { namespace, rest } = splitName(key);
     const chain = /^extract-\S+ (\S+)$/.exec(rest)?.[1];
-    if (!namespace || !chain) return;
+    // A Nydus layer is the first, or lies on a skipped one.
+    if (!namespace || !chain || (parent && !this.#parts.store.get(parent).skipped)) return;
+    const at = this.#parts.store.lineage(parent).length;
     const claims = await this.#parts.inventory.claims(namespace).catch(() => []);
-    const unpacking = claims.filter((claim) => claim.chain[0] === chain);
-    if (unpacking.length === 0 || !unpacking.every(({ manifest }) => isNydusLayer(manifest.layers[0] ?? {}))) return;
+    const unpacking = claims.filter((claim) => claim.chain[at] === chain);
+    if (unpacking.length === 0 || !unpacking.every(({ manifest }) => isNydusLayer(manifest.layers[at] ?? {}))) return;
     throw new LazuliError(
       "UNSUPPORTED",
       `${unpacking[0].name} is a Nydus image, which this client cannot pull lazily`,

@@ -37,7 +37,7 @@ export class Snapshotter {
         throw new RpcError(Status.ALREADY_EXISTS, `layer ${target} is lazy`);
       });
     }
-    if (!parent) await this.#pulls.refuseUnlabelled(name);
+    await this.#pulls.refuseUnlabelled(name, parent);
     const image = await this.#skipped.imageFor(parent, splitName(name).namespace);
     return this.#create({ kind, name, parent, labels }, image);
   }

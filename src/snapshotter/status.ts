@@ -2,6 +2,7 @@
 import type { Driver } from "../daemon/types.js";
 import { LazuliError } from "../errors.js";
 import type { ImageStats } from "../image/types.js";
+import { isDigest } from "../oci/reference.js";
 import { DEFAULT_ADDRESS, socketPath } from "./defaults.js";
 import type { LazyImage } from "./images.js";
 import type { RecordedClaim } from "./inventory.js";
@@ -67,9 +68,12 @@ export async function describeImages(parts: Parts, snapshotter: Snapshotter): Pr
   const namespaces = new Set(store.all().flatMap(({ name }) => splitName(name).namespace ?? []));
   // With containerd down, the lazy images are still worth showing.
   const claims = (await Promise.all([...namespaces].map((each) => inventory.claims(each).catch(() => [])))).flat();
-  // CRI records each image by its digest as well as by its tag.
-  const isAlias = ({ name, manifest }: RecordedClaim) =>
-    name.includes("@") && claims.some((other) => other.manifest === manifest && !other.name.includes("@"));
+  // CRI records each image by its digest and by its id as well as by its tag. The best of these names is shown.
+  const rank = ({ name }: RecordedClaim) => (isDigest(name) ? 2 : Number(name.includes("@")));
+  const isAlias = (claim: RecordedClaim) =>
+    claims.some(
+      (other) => other.manifest === claim.manifest && other.namespace === claim.namespace && rank(other) < rank(claim),
+    );
   const recorded = await Promise.all(
     claims.flatMap((claim) => {
       const top = !isAlias(claim) && snapshotter.topOf(claim);
