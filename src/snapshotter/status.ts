@@ -69,7 +69,7 @@ export async function describeImages(parts: Parts, snapshotter: Snapshotter): Pr
   // With containerd down, the lazy images are still worth showing.
   const claims = (await Promise.all([...namespaces].map((each) => inventory.claims(each).catch(() => [])))).flat();
   // CRI records each image by its digest and by its id as well as by its tag. The best of these names is shown.
-  const rank = ({ name }: RecordedClaim) => (isDigest(name) ? 2 : Number(name.includes("@")));
+  const rank = ({ name }: RecordedClaim) => Number(name.includes("@")) + 2 * Number(isDigest(name));
   const isAlias = (claim: RecordedClaim) =>
     claims.some(
       (other) => other.manifest === claim.manifest && other.namespace === claim.namespace && rank(other) < rank(claim),
