@@ -186,16 +186,17 @@ async function checkData(source: ImageSource, manifest: Manifest, translation: T
   };
 
   const digests = await mapConcurrently([...devices.entries()], async ([i, { blob, table }]) => {
-    const checkers = [new DeviceChecker(table, spans[i].values(), `the chunk table of blob ${blob}`)];
+    const pages = packed.filter(({ device }) => device === i + 1).map(({ span }) => span);
+    const wanted = [...spans[i].values(), ...pages];
+    const checkers = [new DeviceChecker(table, wanted, `the chunk table of blob ${blob}`)];
     if (indexes[i]) {
       const { table, windowBlob } = indexes[i];
       const windows = windowBlob === undefined ? undefined : await readBlob(source, await describe(windowBlob));
-      const pages = packed.filter(({ device }) => device === i + 1).map(({ span }) => span);
-      checkers.push(new DeviceChecker(table, [...spans[i].values(), ...pages], `the index of blob ${blob}`, windows));
+      checkers.push(new DeviceChecker(table, wanted, `the index of blob ${blob}`, windows));
     }
     const [theirs, ours = theirs] = await stream(await describe(blob), checkers);
-    for (const [key, sha256] of theirs) {
-      if (!ours.get(key)?.equals(sha256)) throw disagree(`the index and the chunk table of blob ${blob} differ`);
+    if (![...spans[i].keys()].every((key) => ours.get(key)?.equals(theirs.get(key) as Buffer))) {
+      throw disagree(`the index and the chunk table of blob ${blob} differ`);
     }
     return ours;
   });
