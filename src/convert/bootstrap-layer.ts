@@ -4,12 +4,12 @@ import { promisify } from "node:util";
 import { gzip } from "node:zlib";
 import { Codec, ExtentTableBuilder, encodeExtentTable } from "../format/extents.js";
 import { encodeHead, formatSection, HEAD_ANNOTATION, type HeadDevice } from "../format/head.js";
+import { BOOTSTRAP_PATH } from "../format/rafs/layout.js";
 import { treeSize } from "../format/rafs/write.js";
 import { alignUp } from "../format/struct.js";
 import { plainTarHeader, TAR_BLOCK } from "../format/tar/header.js";
 import { digest, sha256Hex } from "../native/digest.js";
 
-export const BOOTSTRAP_PATH = "image/image.boot";
 export const HEAD_PATH = "image/lazuli.head";
 
 const TREE_SLICE = 64 * 1024;

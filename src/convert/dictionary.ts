@@ -1,18 +1,18 @@
 // A chunk dictionary: a lazy image whose chunks a conversion refers to rather than storing them again.
 import { readFile } from "node:fs/promises";
 import { LazuliError } from "../errors.js";
-import { decodeHead, HEAD_ANNOTATION, type HeadDevice, parseSection, unpackSection } from "../format/head.js";
+import type { HeadDevice } from "../format/head.js";
 import { loadTree } from "../format/rafs/load.js";
 import type { Blob, Chunk, Tree } from "../format/tree.js";
 import { readBootstrapLayer } from "../image/foreign/translate.js";
 import { ociDigest } from "../native/digest.js";
-import { gunzipInto } from "../native/zlib.js";
-import { bootstrapLayer, readBytes, resolveManifest } from "../oci/manifest.js";
+import { bootstrapLayer, resolveManifest } from "../oci/manifest.js";
 import { MEDIA } from "../oci/media.js";
 import { openSource } from "../oci/open.js";
 import type { Descriptor, ImageSource, ImageTarget } from "../oci/types.js";
 import { type BlobSettings, blobSettings, chunkDictionary } from "./blob.js";
 import type { ConvertOptions } from "./options.js";
+import { fetchHead } from "./sections.js";
 
 export interface Dictionary {
   /** Of its bootstrap. */
@@ -55,16 +55,6 @@ function makeDictionary(bootstrap: Buffer, devices: HeadDevice[], options: Conve
   return { digest: ociDigest(bootstrap), settings, chunks, blobCount: tree.blobs.length, devices, provide, close };
 }
 
-async function headDevices(source: ImageSource, layer: Descriptor): Promise<HeadDevice[]> {
-  const annotation = layer.annotations?.[HEAD_ANNOTATION];
-  if (annotation === undefined) return [];
-  const what = "the chunk dictionary's head";
-  const section = parseSection(annotation, what);
-  const stored = await readBytes(source, layer.digest, section.offset, section.storedSize);
-  return decodeHead(unpackSection(stored, section, what, (from, to) => gunzipInto(from as Buffer, to as Buffer)))
-    .devices;
-}
-
 /** `name` is a reference, or as Nydus spells it: `bootstrap:registry:REF` or `bootstrap:local:FILE`. */
 export async function openDictionary(name: string, options: ConvertOptions): Promise<Dictionary> {
   const file = /^bootstrap:local:(.*)/s.exec(name)?.[1];
@@ -81,7 +71,7 @@ export async function openDictionary(name: string, options: ConvertOptions): Pro
       });
     }
     const { bootstrap } = await readBootstrapLayer(source, layer);
-    return makeDictionary(bootstrap, await headDevices(source, layer), options, source);
+    return makeDictionary(bootstrap, (await fetchHead(source, layer))?.devices ?? [], options, source);
   } catch (error) {
     source.close();
     throw error;

@@ -38,7 +38,7 @@ export function readFooter(tail: Buffer, layerSize: number): { offset: number; e
   }
   const [offset, end] = [Number.parseInt(match[1], 16), layerSize - size];
   if (offset >= end) throw malformed("the footer points past the layer's end");
-  checkLimit("metadataBytes", end - offset, "bytes in an eStargz table of contents");
+  checkLimit("tocBytes", end - offset, "bytes in an eStargz table of contents");
   return { offset, end };
 }
 
@@ -91,6 +91,11 @@ function entryOf(row: Row): Entry {
 }
 
 function parseRows(json: Buffer): Row[] {
+  // Three bytes of JSON can make an object, so they are counted before they are made.
+  let objects = 0;
+  for (const opener of "{[")
+    for (let at = json.indexOf(opener); at >= 0; at = json.indexOf(opener, at + 1))
+      checkLimit("entries", ++objects, "entries in an eStargz layer");
   let toc: { version?: unknown; entries?: unknown };
   try {
     toc = JSON.parse(json.toString());
@@ -101,7 +106,6 @@ function parseRows(json: Buffer): Row[] {
   if (toc?.version !== 1 || !Array.isArray(rows) || !rows.every((row) => typeof row === "object" && row)) {
     throw malformed("the table of contents is not a list of entries of version 1");
   }
-  checkLimit("entries", rows.length, "entries in an eStargz layer");
   return rows;
 }
 

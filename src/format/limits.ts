@@ -22,6 +22,8 @@ export const LIMITS = {
   fileBytes: 1024 * GiB,
   /** A bootstrap, or a table of contents that stands for one, once decompressed. */
   metadataBytes: 2 * GiB - 1,
+  /** The tables of contents of all of an eStargz image's layers, as JSON. */
+  tocBytes: 384 * MiB,
   /** Extents in one blob. */
   extents: 2 ** 24,
   /** The stored bytes, and the decoded bytes, of one chunk, batch or gzip span. */

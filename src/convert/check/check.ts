@@ -5,7 +5,7 @@ import { pipeline } from "node:stream/promises";
 import { createGunzip } from "node:zlib";
 import { LazuliError } from "../../errors.js";
 import { decodeExtentTable, type ExtentTable } from "../../format/extents.js";
-import { decodeHead, HEAD_ANNOTATION, parseSection, type Section, unpackSection } from "../../format/head.js";
+import { HEAD_ANNOTATION } from "../../format/head.js";
 import { PAGES_PER_PIECE, type PackedPage } from "../../format/pack.js";
 import { blocksIn, readTree } from "../../format/rafs/reader.js";
 import type { Inode, TreeView } from "../../format/rafs/view.js";
@@ -15,19 +15,12 @@ import { checkCoverage, translateImage } from "../../image/foreign/translate.js"
 import { packLayer, streamPack } from "../../image/pack/stream.js";
 import type { Translation } from "../../image/types.js";
 import { digest } from "../../native/digest.js";
-import { gunzipInto } from "../../native/zlib.js";
-import {
-  bootstrapLayer,
-  digestMismatch,
-  readBlob,
-  readBytes,
-  readConfig,
-  resolveManifest,
-} from "../../oci/manifest.js";
+import { bootstrapLayer, digestMismatch, readBlob, readConfig, resolveManifest } from "../../oci/manifest.js";
 import { MEDIA } from "../../oci/media.js";
 import { openSource } from "../../oci/open.js";
 import { mapConcurrently } from "../../oci/stream.js";
 import type { AccessOptions, Descriptor, ImageSource, Manifest } from "../../oci/types.js";
+import { fetchHead, fetchSection } from "../sections.js";
 import { compareTrees, sourceTree } from "./compare.js";
 import { DeviceChecker, type Span, spanKey } from "./device.js";
 
@@ -113,11 +106,8 @@ interface Index {
 /** The tables that the head names, once the head is seen to stand for the same bootstrap and blobs. */
 async function readIndexes(source: ImageSource, manifest: Manifest, { bootstrap, devices }: Translation) {
   const layer = bootstrapLayer(manifest);
-  const annotation = layer?.annotations?.[HEAD_ANNOTATION];
-  if (!layer || annotation === undefined) return [];
-  const read = async (blob: string, section: Section, what: string, decode?: Parameters<typeof unpackSection>[3]) =>
-    unpackSection(await readBytes(source, blob, section.offset, section.storedSize), section, what, decode);
-  const head = decodeHead(await read(layer.digest, parseSection(annotation, "the head"), "the head", gunzipInto));
+  const head = layer && (await fetchHead(source, layer));
+  if (!layer || !head) return [];
 
   const whole = { offset: 0, size: bootstrap.length };
   const slices = new DeviceChecker(decodeExtentTable(Buffer.from(head.bootstrap.table, "base64")), [whole], "the head");
@@ -128,7 +118,7 @@ async function readIndexes(source: ImageSource, manifest: Manifest, { bootstrap,
     throw disagree("its head and its bootstrap name different blobs");
   }
   const indexes = await mapConcurrently(head.devices, async ({ blob, size, index }): Promise<Index> => {
-    const table = decodeExtentTable(await read(index.blob, index, `the index of blob ${blob}`));
+    const table = decodeExtentTable(await fetchSection(source, index.blob, index, `the index of blob ${blob}`));
     const { extents, units, windows } = table;
     if ((extents.deviceOffset.at(-1) ?? 0) + (extents.size.at(-1) ?? 0) > size) {
       throw disagree(`the index of blob ${blob} is larger than its device`);

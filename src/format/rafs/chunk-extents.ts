@@ -1,6 +1,7 @@
 // Turns the chunks of an upstream blob into an extent table. Sizes and digests come from the bootstrap alone;
 // `blob.meta` only says where to look, so a wrong one fails a read and never changes it.
 import { LazuliError } from "../../errors.js";
+import { WINDOW_SIZE } from "../../native/zlib.js";
 import { Codec, type ExtentTable, ExtentTableBuilder } from "../extents.js";
 import type { Infer } from "../struct.js";
 import { type Blob, type Chunk, PAGE } from "../tree.js";
@@ -14,8 +15,6 @@ import {
   ChunkInfoV2,
   ZranContext,
 } from "./layout.js";
-
-const WINDOW_BYTES = 32768;
 
 /** A blob's `blob.meta`: its decompressed table, and what its header adds. */
 export interface BlobMeta {
@@ -91,7 +90,7 @@ export function chunkExtents(blob: Blob, chunks: Chunk[], meta?: BlobMeta): Exte
     const windowAt = windowsStart + windowOffset;
     const partial = bits > 0 ? 1 : 0;
     windowBytes += windowSize;
-    const fits = windowSize <= WINDOW_BYTES && Math.max(windowAt + windowSize, windowBytes) <= contexts.length;
+    const fits = windowSize <= WINDOW_SIZE && Math.max(windowAt + windowSize, windowBytes) <= contexts.length;
     if (!fits || inOffset < partial || inOffset > 2 ** 40) throw malformed(blob, `context ${context} is out of range`);
     windows.push(contexts.subarray(windowAt, windowAt + windowSize));
     const window = { windowOffset: windowBytes - windowSize, windowSize };

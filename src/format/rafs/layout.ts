@@ -15,6 +15,9 @@ export const MAX_NAME_BYTES = 255;
 export const MAX_TARGET_BYTES = 4095;
 export const MAX_XATTR_VALUE_BYTES = 65535;
 
+/** Where the tar of the bootstrap layer holds the bootstrap. */
+export const BOOTSTRAP_PATH = "image/image.boot";
+
 export const EROFS_MAGIC = 0xe0f5e1e2;
 export const FEATURE_COMPAT_RAFS = 0x40000000;
 /** Chunked files and a device table. */

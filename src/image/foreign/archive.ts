@@ -3,11 +3,11 @@ import { LazuliError } from "../../errors.js";
 import { checkLimit } from "../../format/limits.js";
 import { TarReader } from "../../format/tar/reader.js";
 
-/** The files of a gzipped tar that `wanted` picks, by their path without a leading `./`. */
+/** The files of a gzipped tar that `wanted` picks before they are read, by their path without a leading `./`. */
 export async function readArchive(
   stored: Buffer,
   what: string,
-  wanted: (path: string) => boolean,
+  wanted: (path: string, size: number) => boolean,
 ): Promise<Map<string, Buffer>> {
   const files = new Map<string, Buffer>();
   const reader = new TarReader();
@@ -23,7 +23,7 @@ export async function readArchive(
           const path = piece.path.replace(/^\.?\//, "");
           declared += piece.size;
           checkLimit("metadataBytes", declared, `bytes in ${what}`);
-          [file, filled] = [wanted(path) ? Buffer.alloc(piece.size) : undefined, 0];
+          [file, filled] = [wanted(path, piece.size) ? Buffer.alloc(piece.size) : undefined, 0];
           if (file) checkLimit("layers", files.set(path, file).size, `files in ${what}`);
         }
       }

@@ -2,12 +2,14 @@
 import { LazuliError } from "../../errors.js";
 import { type EstargzLayer, readFooter, readToc, TOC_NAME } from "../../format/estargz.js";
 import { LayerBuilder } from "../../format/layer.js";
+import { checkLimit } from "../../format/limits.js";
 import { mergeTrees } from "../../format/merge.js";
 import { writeBootstrap } from "../../format/rafs/write.js";
 import type { Blob, Node, Tree } from "../../format/tree.js";
 import { ociDigest } from "../../native/digest.js";
 import { digestMismatch, readBytes } from "../../oci/manifest.js";
 import { ANNOTATION } from "../../oci/media.js";
+import { mapConcurrently } from "../../oci/stream.js";
 import type { BlobSource, Descriptor, Manifest } from "../../oci/types.js";
 import type { Translation } from "../types.js";
 import { readArchive } from "./archive.js";
@@ -15,17 +17,24 @@ import { readArchive } from "./archive.js";
 /** Each file lies in one piece on its device, so this chunk size need not be the layers' own. */
 const SETTINGS = { chunkSize: 4 << 20, compressor: "gzip", digester: "sha256" } as const;
 
+const LAYERS_AT_ONCE = 16;
+
 /** A table of contents is about a hundredth of its layer. Reading that much with the footer often saves a request. */
 const tailSize = (layerSize: number) => Math.min(layerSize, Math.max(16384, Math.ceil(layerSize / 100)), 1 << 20);
 
-async function fetchToc(source: BlobSource, { digest, size, annotations }: Descriptor): Promise<EstargzLayer> {
+async function fetchToc(source: BlobSource, layer: Descriptor, spend: (bytes: number) => void): Promise<EstargzLayer> {
+  const { digest, size, annotations } = layer;
   const what = `the table of contents of layer ${digest}`;
   const tailAt = size - tailSize(size);
   const tail = await readBytes(source, digest, tailAt, size - tailAt);
   const { offset, end } = readFooter(tail, size);
   const rest = offset < tailAt ? [await readBytes(source, digest, offset, tailAt - offset)] : [];
   const stored = Buffer.concat([...rest, tail.subarray(Math.max(0, offset - tailAt), end - tailAt)]);
-  const json = (await readArchive(stored, what, (path) => path === TOC_NAME)).get(TOC_NAME);
+  const wanted = (path: string, bytes: number) => {
+    spend(bytes);
+    return path === TOC_NAME;
+  };
+  const json = (await readArchive(stored, what, wanted)).get(TOC_NAME);
   if (!json) throw new LazuliError("MALFORMED", `${what} holds no ${TOC_NAME}`);
   const pinned = annotations?.[ANNOTATION.stargzToc] ?? "";
   if (ociDigest(json) !== pinned) throw digestMismatch(what, pinned, ociDigest(json));
@@ -53,7 +62,12 @@ function layerTree({ entries, hinted, deviceSize }: EstargzLayer, { digest, size
 }
 
 export async function translateEstargz(source: BlobSource, { layers }: Manifest): Promise<Translation> {
-  const tocs = await Promise.all(layers.map((layer) => fetchToc(source, layer)));
+  let spent = 0;
+  const spend = (bytes: number) => {
+    spent += bytes;
+    checkLimit("tocBytes", spent, "bytes in the image's tables of contents");
+  };
+  const tocs = await mapConcurrently(layers, (layer) => fetchToc(source, layer, spend), LAYERS_AT_ONCE);
   const trees = tocs.map((toc, i) => layerTree(toc, layers[i]));
   const tree = { ...mergeTrees(trees, SETTINGS), prefetch: trees.flatMap(({ prefetch }) => prefetch) };
   const devices = tree.blobs.map((blob) => {

@@ -1,7 +1,9 @@
 // Images that other tools built, in the terms of the one read path.
 import { LazuliError } from "../../errors.js";
 import { type ExtentTable, extentAt } from "../../format/extents.js";
-import { chunkExtents, needsChunkInfo } from "../../format/rafs/chunk-extents.js";
+import { checkLimit } from "../../format/limits.js";
+import { type BlobMeta, chunkExtents, needsChunkInfo } from "../../format/rafs/chunk-extents.js";
+import { BOOTSTRAP_PATH } from "../../format/rafs/layout.js";
 import { bootstrapVersion, loadTree, nameInlinedBlob, openBootstrapFile } from "../../format/rafs/load.js";
 import { blocksIn, malformed, readTree } from "../../format/rafs/reader.js";
 import { readBlobs, readChunks } from "../../format/rafs/tables.js";
@@ -15,8 +17,6 @@ import type { Translation } from "../types.js";
 import { readArchive } from "./archive.js";
 import { copiedBlobMeta, fetchBlobMeta, tablesId } from "./blob-meta.js";
 import { isEstargz } from "./detect.js";
-
-const BOOTSTRAP_PATH = "image/image.boot";
 
 export interface TranslateOptions {
   /** Fetch each blob's own `blob.meta`, as nydusd does, and compare it with the bootstrap. */
@@ -62,7 +62,7 @@ export async function translateBootstrap(file: Buffer, source: BlobSource, fileN
   return translateV6(bootstrap, blobs, (blob) => (needsChunkInfo(blob) ? fetchBlobMeta(source, blob) : undefined));
 }
 
-type MetaOf = (blob: Blob) => ReturnType<typeof copiedBlobMeta> | ReturnType<typeof fetchBlobMeta> | undefined;
+type MetaOf = (blob: Blob) => BlobMeta | Promise<BlobMeta> | undefined;
 
 function deviceOf(blob: Blob, table: ExtentTable): Translation["devices"][number] {
   const { deviceOffset, size } = table.extents;
@@ -71,6 +71,11 @@ function deviceOf(blob: Blob, table: ExtentTable): Translation["devices"][number
 }
 
 async function translateV6(bootstrap: Buffer, blobs: Blob[], metaOf: MetaOf): Promise<Translation> {
+  const infoBytes = blobs.reduce(
+    (sum, { chunkInfo }) => sum + Math.max(chunkInfo?.size ?? 0, chunkInfo?.storedSize ?? 0),
+    0,
+  );
+  checkLimit("metadataBytes", infoBytes, "bytes in the tables of the image's blobs");
   const chunks = readChunks(bootstrap, blobs);
   const devices = await Promise.all(
     blobs.map(async (blob, i) => {
