@@ -16,6 +16,8 @@ export interface DeviceOrigin {
   blob: string;
   /** The blob that holds ZRAN windows which are not in the table. */
   windowBlob: string;
+  /** What `fetchTable` takes from the network. */
+  tableBytes: number;
   /** The encoded extent table, if it is at hand. */
   table(): Buffer | undefined;
   /** The encoded extent table, checked. */

@@ -42,9 +42,9 @@ function blobOrigin(
 
 function bootstrapOrigin(
   table: Buffer,
-  origin: Omit<DeviceOrigin, "windowBlob" | "table" | "fetchTable">,
+  origin: Omit<DeviceOrigin, "windowBlob" | "tableBytes" | "table" | "fetchTable">,
 ): DeviceOrigin {
-  return { ...origin, windowBlob: origin.blob, table: () => table, fetchTable: async () => table };
+  return { ...origin, windowBlob: origin.blob, tableBytes: 0, table: () => table, fetchTable: async () => table };
 }
 
 /** For an image whose bootstrap `layer` names a head in `annotation`. */
@@ -59,8 +59,11 @@ export async function layoutFromHead(
   const { bootstrap, devices } = decodeHead(bytes);
   if (!cached) entry.write("head", bytes);
   const blobs = devices.map(({ blob, size, index }) =>
-    blobOrigin(cache, index.sha256, { size, blob, windowBlob: index.blob, source: remote }, () =>
-      remote.readSection(index.blob, index, `the index of blob ${blob}`),
+    blobOrigin(
+      cache,
+      index.sha256,
+      { size, blob, windowBlob: index.blob, tableBytes: index.storedSize, source: remote },
+      () => remote.readSection(index.blob, index, `the index of blob ${blob}`),
     ),
   );
   const table = Buffer.from(bootstrap.table, "base64");
@@ -131,7 +134,7 @@ export async function layoutFromTranslation(
     blobOrigin(
       cache,
       tableHash,
-      { size, blob, windowBlob: blob, source: remote },
+      { size, blob, windowBlob: blob, tableBytes: 0, source: remote },
       async () => (await translation()).tables[i],
     ),
   );

@@ -70,7 +70,7 @@ export class Survey {
     const ranges = [{ device: 0, offset: 0, length: layout.treeSize }];
     const sizes = layout.origins.map(({ size }) => size);
     const attempt = async () => {
-      if (!(await scheduler.wish({ ranges, rank: RANK.tree, kind: "bulk" }))) return false;
+      if (!(await scheduler.wish({ ranges, rank: RANK.tree, kind: "tree" }))) return false;
       if (!this.validated) await pack?.ended;
       try {
         const tree = await settle(() => readTree(this.#blocks.source));

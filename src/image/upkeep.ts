@@ -21,6 +21,10 @@ const TICKS_UNTIL_REST = 4;
 const SHARES_PER_TICK = 4000;
 /** After the pack has landed, the start has the machine to itself for at most this long. */
 const START_MS = 3000;
+/** If the extent tables come to no more than this, they are all fetched before a miss needs one. */
+const EAGER_TABLES = 4 * 2 ** 20;
+/** What a request counts for, in bytes. */
+const TABLE_COST = 64 * 1024;
 const REPORT_MS = 2000;
 /** Connections for guesses, opened ahead of need. */
 const CONNECTIONS = 8;
@@ -91,7 +95,10 @@ export class Upkeep {
 
   #startGuessing(): Promise<Guesser> {
     if (!this.#guesser) {
-      this.#parts.remote.warmUp(CONNECTIONS);
+      const { remote, devices } = this.#parts;
+      remote.warmUp(CONNECTIONS);
+      const tables = devices.reduce((sum, { origin }) => sum + origin.tableBytes + TABLE_COST, 0);
+      if (tables <= EAGER_TABLES) Promise.allSettled(devices.map((device) => device.loadTable()));
       const loading = Promise.all([import("./guess/guesser.js"), this.#survey.run()]);
       this.#guesser = loading.then(([{ Guesser }, surveyed]) => new Guesser({ ...this.#parts, ...surveyed }));
     }

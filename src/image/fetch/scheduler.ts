@@ -15,6 +15,8 @@ const WINDOW = T("WINDOW", 1.5);
 /** The same for bulk wishes, whose larger requests cost less. */
 const BULK_WINDOW = T("BULK", 5);
 const MAX_WINDOW = 32 * 2 ** 20;
+/** A start needs the tree at once, and nothing is known of the link by then. */
+const TREE_WINDOW = 2 ** 20;
 const MAX_TRANSFERS = T("TRANSFERS", 12);
 /** When nothing has been demanded for this long, every wish goes in bulk. */
 const QUIET_MS = 200;
@@ -26,7 +28,7 @@ export interface Wish {
   /** The highest goes first; of equals, the oldest. */
   rank: number;
   /** A guess is fetched only while `grant` has left credit for it. Bulk goes in large requests. */
-  kind?: "guess" | "bulk";
+  kind?: "guess" | "bulk" | "tree";
   /** Asked before each request: whether to give the rest up. */
   stop?: () => boolean;
 }
@@ -239,7 +241,8 @@ export class Scheduler implements DeviceEvents {
       }
       const wish = this.#wishes.findLast(({ kind }) => kind !== "guess" || this.#credit > 0);
       const bulk = wish?.kind === "bulk" || performance.now() - this.#lastDemand > QUIET_MS + 10 * link.delay;
-      const window = Math.min(MAX_WINDOW, link.capacity * (bulk ? BULK_WINDOW : WINDOW));
+      const paced = link.capacity * (bulk ? BULK_WINDOW : WINDOW);
+      const window = Math.min(MAX_WINDOW, wish?.kind === "tree" ? Math.max(paced, TREE_WINDOW) : paced);
       const portion = window / T("PORTIONS", 3);
       if (!wish || link.outstanding > window - portion) return;
       if (wish.stop?.()) this.#finish(wish, false);

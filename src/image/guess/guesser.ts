@@ -18,8 +18,6 @@ const MiB = 2 ** 20;
 const HEAVY_IN_FILE = 64 * MiB;
 /** The same for the image, given also a quarter of it. */
 const HEAVY_IN_IMAGE = 192 * MiB;
-/** With no more blobs than this, all their tables are fetched at the first miss. */
-const FEW_BLOBS = 24;
 
 export interface GuessParts extends Surveyed {
   devices: Device[];
@@ -50,10 +48,9 @@ export class Guesser {
 
   /** Takes in the first use of a range that came, or has to come, over the network. */
   async note({ device, offset, length }: DeviceRange): Promise<void> {
-    const { files, tree, scheduler, cache, devices } = this.#parts;
+    const { files, tree, scheduler, cache } = this.#parts;
     const row = files.at(device, offset);
     if (!row) return;
-    if (this.#read === 0 && devices.length <= FEW_BLOBS) Promise.allSettled(devices.map((each) => each.loadTable()));
     const file = tree.inode(row.nid);
     const start = row.position - row.fileOffset;
     const inFile = row.fileOffset + offset - row.offset;

@@ -19,6 +19,7 @@ const DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/b
 const MAX_PART = 8 * 2 ** 20;
 /** Of writable data, relocations surely touch the start. */
 const MAX_DATA = T("DATA", 1024) * 1024;
+const AROUND = T("AROUND", 64) * 1024;
 const MAX_NEEDED = 256;
 
 type Part = [offset: number | undefined, length: number];
@@ -42,14 +43,23 @@ export class Programs {
   async #followName(name: ByteString, folders: ByteString[]): Promise<void> {
     for (const folder of folders.slice(0, 64)) {
       const found = resolvePath(this.#parts.tree, name.startsWith("/") ? name : `${folder}/${name}`);
-      if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path);
+      if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path, true);
     }
   }
 
   /** Does nothing more than read the start of `file` if it is no program. */
-  async follow(file: Inode, path: () => ByteString): Promise<void> {
+  async follow(file: Inode, path: () => ByteString, needed = false): Promise<void> {
     if (this.#seen.has(file.nid)) return;
     this.#seen.add(file.nid);
+    if (needed)
+      this.#want(
+        file,
+        [
+          [0, Math.min(file.size, T("EARLY", 0.25) * this.#parts.remote.link.capacity)],
+          [file.size - T("TAIL", 32) * 1024, T("TAIL", 32) * 1024],
+        ],
+        1,
+      );
     const start = await this.#read(file, [0, PAGE]);
     const script = /^#!\s*(\/\S+)/.exec(start.toString("latin1", 0, 256));
     if (script && file.mode & 0o111) return this.#followName(script[1], ["/"]);
@@ -61,7 +71,8 @@ export class Programs {
     await Promise.all([
       dynamic && this.#followDynamic(file, path, segments, dynamic),
       named && this.#followName(named, ["/"]),
-      this.#want(file, loadedParts(segments)),
+      this.#wantMapped(file, loadedParts(segments)),
+      file.size <= T("SMALL", 1) * this.#parts.remote.link.capacity && this.#want(file, [[0, file.size]], -1),
     ]);
   }
 
@@ -78,7 +89,7 @@ export class Programs {
     const reading = Promise.all([names(TAG.needed), names(TAG.runpath), names(TAG.rpath)]);
     const hash = at(TAG.gnuHash) ?? at(TAG.hash);
     const symbols = at(TAG.symbols) ?? strings;
-    const tables = this.#want(file, [
+    const tables = this.#wantMapped(file, [
       [hash, symbols - (hash ?? symbols)],
       [symbols, strings - symbols],
       [strings, value(TAG.stringsSize) ?? 0],
@@ -97,13 +108,23 @@ export class Programs {
   }
 
   #ranges(file: Inode, [offset, length]: Part): DeviceRange[] {
-    const valid = offset !== undefined && offset < file.size && length > 0;
+    const valid = offset !== undefined && offset >= 0 && offset < file.size && length > 0;
     return valid ? this.#parts.tree.ranges(file, offset, Math.min(Math.ceil(length), MAX_PART)) : [];
   }
 
   #want(file: Inode, parts: Part[], urgency = 0): Promise<boolean> {
     const ranges = parts.flatMap((part) => this.#ranges(file, part));
     return this.#parts.scheduler.wish({ ranges, rank: RANK.certain + urgency });
+  }
+
+  /** A fault on a mapped page makes the kernel read around it. */
+  #wantMapped(file: Inode, parts: Part[]): Promise<boolean> {
+    const around = ([offset, length]: Part): Part => {
+      if (offset === undefined || length <= 0) return [offset, length];
+      const start = Math.max(0, offset - AROUND);
+      return [start, offset + length + T("AFTER", 64) * 1024 - start];
+    };
+    return this.#want(file, parts.map(around));
   }
 
   /** What is read here leads to more wishes, so it goes before those for bare data. */
