@@ -1,5 +1,6 @@
 // From a recording to the pages of one image that a start will touch, metadata included, whichever driver mounts it.
 
+import { readSegments } from "../format/elf.js";
 import type { PackedPage } from "../format/pack.js";
 import { DEVICE_TABLE_OFFSET, DeviceSlot } from "../format/rafs/layout.js";
 import type { Inode } from "../format/rafs/view.js";
@@ -23,6 +24,37 @@ function locate([offset, length, size]: NonNullable<Use["read"]>, file: Inode): 
   return [start, moved + length + DRIFT - start];
 }
 
+/** The pages of a file that were read. */
+interface Touched {
+  file: Inode;
+  pages: Set<number>;
+}
+
+/** How far the margin reaches from a recorded page, and its size: a share of the recorded pages, or at least so many. */
+const MARGIN = { reach: 2, share: 0.12, least: 64 };
+
+/**
+ * On another processor, or in other surroundings, a program takes slightly other paths through its code. These are the
+ * pages that it then most likely touches, best first. They follow the recorded ones, so they delay nothing.
+ */
+async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; page: number }[]> {
+  const margin: { file: Inode; page: number; chance: number }[] = [];
+  const start = Buffer.alloc(PAGE);
+  for (const { file, pages } of files) {
+    const segments = readSegments(start.subarray(0, await settle(() => image.readFile(file, 0, start))));
+    if (segments.length === 0) continue;
+    const count = Math.ceil(file.size / PAGE);
+    const chances = new Map<number, number>();
+    for (const page of pages) {
+      for (let near = Math.max(0, page - MARGIN.reach); near <= page + MARGIN.reach && near < count; near++) {
+        if (!pages.has(near)) chances.set(near, (chances.get(near) ?? 0) + 1 / Math.abs(near - page));
+      }
+    }
+    for (const [page, chance] of chances) margin.push({ file, page, chance: (chance * pages.size) / count });
+  }
+  return margin.sort((a, b) => b.chance - a.chance);
+}
+
 /** The pages in the order of first use, and the paths that were read in the recording but are no files here. */
 export async function pagesOf(recording: Recording, image: Image): Promise<{ pages: PackedPage[]; gone: string[] }> {
   const { tree, devices } = image;
@@ -40,6 +72,15 @@ export async function pagesOf(recording: Recording, image: Image): Promise<{ pag
     described.add(inode.nid);
   };
 
+  const touched = new Map<number, Touched>();
+  const addData = (file: Inode, offset: number, length: number) => {
+    for (const range of tree.ranges(file, offset, length)) add(range.device, range.offset, range.length);
+    const entry = touched.get(file.nid) ?? { file, pages: new Set() };
+    touched.set(file.nid, entry);
+    const end = Math.min(offset + length, file.size);
+    for (let page = Math.floor(offset / PAGE); page * PAGE < end; page++) entry.pages.add(page);
+  };
+
   function take({ path, listed, read }: Use): void {
     const inode = resolvePath(tree, path, { follow: read !== undefined, onStep: describe })?.inode;
     if (inode) describe(inode);
@@ -49,10 +90,14 @@ export async function pagesOf(recording: Recording, image: Image): Promise<{ pag
     }
     if (!read) return;
     if (!inode || (inode.mode & S_IFMT) !== S_IFREG) gone.add(path);
-    else for (const range of tree.ranges(inode, ...locate(read, inode))) add(range.device, range.offset, range.length);
+    else addData(inode, ...locate(read, inode));
   }
 
   add(0, 0, DEVICE_TABLE_OFFSET + (devices.length - 1) * DeviceSlot.size);
   for (const use of [{ path: "/" }, ...recording]) await settle(() => take(use));
+  const margin = await marginOf([...touched.values()], image);
+  for (const { file, page } of margin.slice(0, Math.max(MARGIN.least, pages.size * MARGIN.share))) {
+    await settle(() => addData(file, page * PAGE, PAGE));
+  }
   return { pages: [...pages.values()], gone: [...gone] };
 }

@@ -107,7 +107,15 @@ export class Upkeep {
 
   /** The program has used something that came over the network, or waits for it. */
   noteFirstUse(device: number, offset: number, length: number): void {
-    if (!this.#serving || this.#parts.replay?.active) return;
+    if (!this.#serving) return;
+    const { replay, scheduler, remote } = this.#parts;
+    if (replay?.active) {
+      // Strays come in clusters. Proper guesses would need the whole tree, which is not worth it for a few.
+      const start = Math.max(0, offset - remote.link.capacity);
+      const ranges = [{ device, offset: start, length: offset + remote.link.capacity - start }];
+      scheduler.wish({ ranges, rank: RANK.guess });
+      return;
+    }
     // A guess that goes wrong costs time at most, and a read of the same bytes reports the cause.
     this.#startGuessing()
       .then((guesser) => guesser.note({ device, offset, length }))

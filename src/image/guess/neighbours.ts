@@ -10,7 +10,7 @@ const KiB = 1024;
 /** About what one wait brings of a large file: the kernel's readahead. */
 const STEP = 128 * KiB;
 /** How much a guess loses with each later first use. */
-const DECAY = T("DECAY", 0.02);
+const DECAY = T("DECAY", 0.06);
 const MAX_ROWS = 20_000;
 
 /** The files of one kind in one folder. */
@@ -86,14 +86,14 @@ export class Neighbours {
     // A large folder is more often a store than a unit, until it shows otherwise.
     const usual = Math.min(0.9, (totals.used + 2) / (totals.size + 4));
     const chance = Math.max(
-      usual * Math.min(1, T("UNIT", 40) / (group.size + 1)),
+      usual * Math.min(1, T("UNIT", 100) / (group.size + 1)),
       (T("GROW", 3) * group.used) / (group.size + 4),
     );
     // Guessing again renews the rank; what has arrived is skipped.
     if ((group.used & (group.used - 1)) === 0 || group.used % 8 === 0)
       this.#guessFiles(siblings, row, Math.min(0.9, chance));
     let around = directory;
-    for (let step = 0, share = T("COUSIN", 0.25); step < 2 && !known; step++, share *= T("COUSIN2", 0.2)) {
+    for (let step = 0, share = T("COUSIN", 0.15); step < 2 && !known; step++, share *= T("COUSIN2", 0.2)) {
       if (!around.parent) break;
       around = around.parent;
       const key = `${around.nid} ${kind}`;
@@ -121,7 +121,7 @@ export class Neighbours {
     const ranges = ordered.map(({ device, offset, length }) => ({
       device,
       offset,
-      length: Math.min(length, T("WHOLE", 256) * KiB),
+      length: Math.min(length, T("WHOLE", 2048) * KiB),
     }));
     const bytes = ranges.reduce((sum, { length }) => sum + length, 0);
     if (ranges.length > 0) this.#guess(ranges, chance, Math.max(4 * KiB, Math.min(STEP, bytes / ranges.length)));

@@ -72,7 +72,7 @@ export class Programs {
       dynamic && this.#followDynamic(file, path, segments, dynamic),
       named && this.#followName(named, ["/"]),
       this.#wantMapped(file, loadedParts(segments)),
-      file.size <= T("SMALL", 1) * this.#parts.remote.link.capacity && this.#want(file, [[0, file.size]], -1),
+      file.size <= T("SMALL", 2) * this.#parts.remote.link.capacity && this.#want(file, [[0, file.size]], -1),
     ]);
   }
 

@@ -2,7 +2,8 @@
 
 /** How many of the latest reads count. */
 const HORIZON = 48;
-const NEARLY_ALL = 0.9;
+/** The rest of a pack is its margin, which a start rarely reads. */
+const NEARLY_ALL = 0.8;
 const QUIET_AFTER_ALL_MS = 1000;
 /** A server may wait this long in the middle of its start, for a database, say. */
 const QUIET_MS = 30_000;
