@@ -1,5 +1,5 @@
 #!/usr/bin/env node
-// The command line runs from a bundle of cli/main.ts; tools/bundle.js says why.
-import { createRequire } from "node:module";
+// The command line, whose source starts at cli/main.ts.
+import runBundle from "./bundle.cjs";
 
-createRequire(import.meta.url)("./cli.cjs");
+runBundle("cli");

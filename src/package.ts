@@ -1,9 +1,9 @@
 import { readFileSync } from "node:fs";
-import { fileURLToPath } from "node:url";
+import { join } from "node:path";
 
 /** The path of a built file, such as a worker's entry, given relative to `dist/`. It holds in bundles too. */
 export function builtFile(name: string): string {
-  return fileURLToPath(new URL(name, import.meta.url));
+  return join(import.meta.dirname, name);
 }
 
 export function packageVersion(): string {

@@ -1,5 +1,6 @@
 import { hash } from "node:crypto";
 import { createRequire } from "node:module";
+import { builtFile } from "../package.js";
 
 export type DigestAlgorithm = "sha256" | "blake3";
 
@@ -8,7 +9,7 @@ let blake: typeof import("@napi-rs/blake-hash") | undefined;
 /** The 32-byte digest of `bytes`. */
 export function digest(algorithm: DigestAlgorithm, bytes: Uint8Array): Buffer {
   if (algorithm === "sha256") return hash("sha256", bytes, "buffer");
-  blake ??= createRequire(import.meta.url)("@napi-rs/blake-hash") as NonNullable<typeof blake>;
+  blake ??= createRequire(builtFile("package.js"))("@napi-rs/blake-hash") as NonNullable<typeof blake>;
   return blake.blake3(bytes);
 }
 

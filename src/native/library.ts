@@ -1,9 +1,10 @@
 import { createRequire } from "node:module";
 import type * as Koffi from "koffi";
 import { LazuliError } from "../errors.js";
+import { builtFile } from "../package.js";
 
 /** Required rather than imported: the CommonJS entry loads faster, and start-up time counts. */
-export const koffi: typeof Koffi = createRequire(import.meta.url)("koffi");
+export const koffi: typeof Koffi = createRequire(builtFile("package.js"))("koffi");
 
 /** Runs `make` at the first call and keeps its result, so that only what is used gets loaded. */
 export function once<T>(make: () => T): () => T {
