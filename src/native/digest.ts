@@ -10,7 +10,7 @@ let blake: typeof import("@napi-rs/blake-hash") | undefined;
 export function digest(algorithm: DigestAlgorithm, bytes: Uint8Array): Buffer {
   if (algorithm === "sha256") return hash("sha256", bytes, "buffer");
   blake ??= createRequire(builtFile("package.js"))("@napi-rs/blake-hash") as NonNullable<typeof blake>;
-  return blake.blake3(bytes);
+  return blake.blake3(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length));
 }
 
 export function sha256Hex(bytes: Uint8Array | string): string {
