@@ -4,7 +4,8 @@ import { ociDigest } from "#src/native/digest.js";
 import { makeDocument } from "#src/oci/manifest.js";
 import { MEDIA } from "#src/oci/media.js";
 import { deferred } from "#src/oci/stream.js";
-import { firstOf, IMAGE, LOGIN, noise, serve, source, target } from "./support.js";
+import { noise } from "../support/images.js";
+import { firstOf, IMAGE, LOGIN, serve, source, target } from "./support.js";
 
 const BYTES = noise(9 * 2 ** 20 + 5);
 const BLOB = { digest: ociDigest(BYTES), size: BYTES.length };

@@ -1,4 +1,3 @@
-import { createCipheriv } from "node:crypto";
 import { once } from "node:events";
 import { chmodSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
@@ -11,13 +10,9 @@ import { openSource, openTarget } from "#src/oci/open.js";
 import { run } from "#tools/testbed/process.js";
 import { startRegistry } from "#tools/testbed/registry.js";
 import { tempDir } from "#tools/testbed/scratch.js";
+import { noise } from "../support/images.js";
 
 export const LOGIN = { username: "ada", password: "pa:ss wörd" };
-
-/** Bytes that do not compress, the same for the same seed. */
-export function noise(size, seed = 0) {
-  return createCipheriv("aes-128-ctr", Buffer.alloc(16, seed), Buffer.alloc(16)).update(Buffer.alloc(size));
-}
 
 /** A folder for this test, which also stands in for ~/.docker. */
 export function scratch(t) {

@@ -5,7 +5,8 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { readBlob, readBytes } from "#src/oci/manifest.js";
 import { run } from "#tools/testbed/process.js";
 import { freePort } from "#tools/testbed/scratch.js";
-import { firstOf, IMAGE, noise, serve, source } from "./support.js";
+import { noise } from "../support/images.js";
+import { firstOf, IMAGE, serve, source } from "./support.js";
 
 const { digest } = IMAGE.layer;
 const PAGE = { "content-type": "text/html" };

@@ -1,15 +1,14 @@
 // Blobs by range over HTTP, for every kind of server: checked replies, remembered redirects, and resumption.
 import { hasCode, LazuliError } from "../../errors.js";
-import { digestHex } from "../reference.js";
 import { pulled, verified } from "../stream.js";
 import type { AccessOptions, BlobSource, Descriptor, RangeOptions } from "../types.js";
 import { type Client, followRedirects, type Request } from "./client.js";
-import { parseProxy } from "./connect.js";
 import { Failover } from "./failover.js";
 import { Transient } from "./failure.js";
 import type { Lifetime } from "./lifetime.js";
 import type { Reply, Sink } from "./reply.js";
 import { type Attempt, DEFAULT_DEADLINE_MS, retry } from "./retry.js";
+import { parseProxy } from "./socket.js";
 
 /** A server that holds blobs. */
 export interface BlobHost {
@@ -142,7 +141,6 @@ export abstract class HttpBlobs implements BlobSource {
   }
 
   async #request(way: Way, digest: string, plain: Request): Promise<Reply> {
-    digestHex(digest);
     const { host, proxy, redirects } = way;
     const request = proxy ? { ...plain, proxy } : plain;
     const known = redirects.get(digest);

@@ -1,11 +1,11 @@
 // One HTTP exchange over a pooled connection, and redirects. Retries are in retry.ts.
 import type { ClientRequest, IncomingMessage } from "node:http";
 import { hasCode, LazuliError } from "../../errors.js";
-import { isLoopback, proxyHeaders, type Trust } from "./connect.js";
 import { socketFailure, Transient } from "./failure.js";
 import type { Lifetime } from "./lifetime.js";
 import { Pool } from "./pool.js";
 import { type Exchange, Reply } from "./reply.js";
+import { isLoopback, proxyHeaders, type Trust } from "./socket.js";
 
 const http = process.getBuiltinModule("http");
 

@@ -1,19 +1,9 @@
 // Opening one connection: plain, through a proxy's tunnel, or over TLS.
-import type { Socket } from "node:net";
-import { LazuliError } from "../../errors.js";
-import { socketFailure, Transient } from "./failure.js";
+import { type Connect, hostOf, portOf, type Trust, whenReady } from "./socket.js";
+import { overTls } from "./tls.js";
 
 // An `import` of a built-in module runs all its lazy getters, and one of node:http's loads undici.
 const net = process.getBuiltinModule("net");
-
-const CONNECT_TIMEOUT_MS = 5000;
-
-/** Whom to trust over TLS, and what to show them. */
-export interface Trust {
-  insecure: boolean;
-  caFiles: string[];
-  clientCertificates: { cert: string; key: string }[];
-}
 
 export interface Route {
   /** Only its origin counts. */
@@ -22,33 +12,6 @@ export interface Route {
   proxy?: URL | undefined;
   /** A Unix socket that stands for the host. */
   socketPath?: string | undefined;
-}
-
-/** Opens a connection. It hands each socket to `track` as it makes it, before it is ready. */
-export type Connect = (track: (socket: Socket) => void) => Promise<Socket>;
-
-export function isLoopback(hostname: string): boolean {
-  return hostname === "localhost" || hostname === "[::1]" || /^127(\.\d+){3}$/.test(hostname);
-}
-
-export const hostOf = (url: URL) => url.hostname.replace(/^\[|\]$/g, "");
-export const portOf = (url: URL) => Number(url.port) || (url.protocol === "https:" ? 443 : 80);
-
-/** Resolves when `socket` emits `event`. */
-export function whenReady<S extends Socket>(socket: S, event: string, host: string): Promise<S> {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(() => socket.destroy(new Transient(`${host} did not answer`)), CONNECT_TIMEOUT_MS).unref();
-    // The listener stays, so that an error on a socket that nobody has taken yet is not thrown.
-    socket.on("error", (error) => reject(socketFailure(host, error)));
-    socket.once("close", () => {
-      clearTimeout(timer);
-      reject(new Transient(`${host} dropped the connection`));
-    });
-    socket.once(event, () => {
-      clearTimeout(timer);
-      resolve(socket);
-    });
-  });
 }
 
 export function connector({ url, trust, proxy, socketPath }: Route): Connect {
@@ -62,31 +25,5 @@ export function connector({ url, trust, proxy, socketPath }: Route): Connect {
     const toProxy = connector({ url: proxy, trust });
     plain = secure ? async (track) => (await import("./proxy.js")).tunnel(await toProxy(track), proxy, url) : toProxy;
   }
-  if (!secure) return plain;
-  const overTls = import("./tls.js").then(({ secureConnector }) => secureConnector(url, trust, plain));
-  // The first connection is under way while TLS loads.
-  return async (track) => {
-    const [connect, socket] = await Promise.all([overTls, plain(track)]);
-    return connect(socket, track);
-  };
-}
-
-/** Reads a proxy's address. The message leaves it out, since it may hold a password. */
-export function parseProxy(text: string, what: string): URL {
-  const address = text.includes("://") ? text.trim() : `http://${text.trim()}`;
-  if (!/^https?:/i.test(address) || !URL.canParse(address)) {
-    throw new LazuliError("USAGE", `${what} is not an http:// or https:// address`);
-  }
-  return new URL(address);
-}
-
-/** The header that logs in to a proxy whose URL holds a user. */
-export function proxyHeaders({ username, password }: URL): Record<string, string> {
-  if (!username) return {};
-  const { unescape: decode } = process.getBuiltinModule("querystring");
-  return { "proxy-authorization": basicAuthorization(decode(username), decode(password)) };
-}
-
-export function basicAuthorization(username: string, password: string): string {
-  return `Basic ${Buffer.from(`${username}:${password}`).toString("base64")}`;
+  return secure ? overTls(url, trust, plain) : plain;
 }

@@ -1,7 +1,8 @@
 // The kept-alive connections to one origin, which all clients in the process share.
 import type { Agent } from "node:http";
 import type { Socket } from "node:net";
-import { type Connect, connector, type Route } from "./connect.js";
+import { connector, type Route } from "./connect.js";
+import type { Connect } from "./socket.js";
 
 const http = process.getBuiltinModule("http");
 

@@ -1,8 +1,8 @@
 import type { Socket } from "node:net";
 import { getProxyForUrl } from "proxy-from-env";
 import { LazuliError } from "../../errors.js";
-import { parseProxy, portOf, proxyHeaders, whenReady } from "./connect.js";
 import { Transient } from "./failure.js";
+import { parseProxy, portOf, proxyHeaders, whenReady } from "./socket.js";
 
 const http = process.getBuiltinModule("http");
 

@@ -15,6 +15,8 @@ export interface Exchange {
 }
 
 const ERROR_BODY_BYTES = 64 * 1024;
+/** A timeout, a rate limit, and what docker-registry and nginx answer when a request breaks off on its way. */
+const PASSING_STATUSES = [408, 429, 499];
 
 /** A response whose body is still to come. Call one of the methods that consume it. */
 export class Reply {
@@ -103,7 +105,7 @@ export class Reply {
     const message = `${url.host} answered ${status}${detail ? ` (${detail[1] ?? detail[2]})` : ""} for ${what}`;
     if (status === 401 || status === 403 || status === 407) return new LazuliError("DENIED", message);
     if (status === 404) return new LazuliError("NOT_FOUND", message);
-    if (status < 500 && status !== 408 && status !== 429) return new LazuliError("UNSUPPORTED", message);
+    if (status < 500 && !PASSING_STATUSES.includes(status)) return new LazuliError("UNSUPPORTED", message);
     const after = headers["retry-after"] ?? "";
     const retryAfterMs = /^\d+$/.test(after) ? Number(after) * 1000 : Date.parse(after) - Date.now() || 0;
     return new Transient(message, { retryAfterMs, remedy: "Try again later." });

@@ -126,13 +126,15 @@ export async function retry<T>(policy: RetryPolicy, work: (attempt: Attempt) => 
       const entered = !background && (await wait(policy, remaining(), (enter) => gate.queue(enter, failures === 0)));
       if (!entered) throw giveUp(gate.lastFailure);
     }
+    const stallMs = Math.min(FIRST_STALL_MS * 2 ** Math.min(failures, 2), Math.max(100, deadlineMs / 3));
     try {
-      const stallMs = Math.min(FIRST_STALL_MS * 2 ** Math.min(failures, 3), Math.max(100, deadlineMs / 3));
       const result = await work({ failures, stallMs, progress });
       progress();
       return result;
     } catch (error) {
       if (!(error instanceof Transient)) throw error;
+      // Time spent waiting for our own reader or producer is not the server's fault.
+      if (failures === 0) since = Math.max(since, performance.now() - stallMs);
       if (!gates.has(server)) gates.set(server, new Gate(error));
       gates.get(server)?.failed(error);
       if (background || remaining() <= Math.min(error.retryAfterMs, MAX_RETRY_AFTER_MS)) throw giveUp(error);

@@ -3,8 +3,8 @@ import type { Socket } from "node:net";
 import type { SecureContext } from "node:tls";
 import { LazuliError } from "../../errors.js";
 import { readSettings } from "../settings.js";
-import { type Connect, hostOf, type Trust, whenReady } from "./connect.js";
 import { Transient } from "./failure.js";
+import { type Connect, hostOf, type Trust, whenReady } from "./socket.js";
 
 const net = process.getBuiltinModule("net");
 const tls = process.getBuiltinModule("tls");
@@ -23,8 +23,8 @@ function readPem(file: string): string {
 }
 
 /**
- * Parsing the public authorities takes longer than a handshake. So the first context holds only the given ones, or
- * else Node's own; a `wide` one, made when that is not enough, holds both and the host's.
+ * Each bundle of public authorities takes longer to parse than a handshake. So the first context holds only the given
+ * ones, or else Node's own; a `wide` one, made when that is not enough, holds both and the host's.
  */
 function secureContext({ insecure, caFiles, clientCertificates }: Trust, wide: boolean): SecureContext {
   const ca = caFiles.map(readPem);
@@ -43,14 +43,31 @@ function secureContext({ insecure, caFiles, clientCertificates }: Trust, wide: b
   }
 }
 
-/** Gives a function that runs the handshake on a socket from `plain`. Later handshakes resume the first's session. */
-export function secureConnector(url: URL, trust: Trust, plain: Connect) {
+/** Puts TLS on the connections of `plain`. Later handshakes resume an earlier one's session. */
+export function overTls(url: URL, trust: Trust, plain: Connect): Connect {
   const host = hostOf(url);
   let narrow: SecureContext | undefined;
   let wide: SecureContext | undefined;
   let session: Buffer | undefined;
 
-  return async function handshake(socket: Socket, track: Parameters<Connect>[0]): Promise<Socket> {
+  // Making a context takes as long as a round trip, so it is done while the first SYN is on its way.
+  const prepare = () => {
+    try {
+      narrow ??= secureContext(trust, false);
+    } catch {
+      // The handshake tries again, and reports it.
+    }
+  };
+
+  const connect: Connect = async (track) => {
+    const socket = await plain((part) => track(part.once("connectionAttempt", () => queueMicrotask(prepare))));
+    return handshake(socket, track).catch((error) => {
+      socket.destroy();
+      throw error;
+    });
+  };
+
+  async function handshake(socket: Socket, track: Parameters<Connect>[0]): Promise<Socket> {
     narrow ??= secureContext(trust, false);
     const context = wide ?? narrow;
     const secure = tls.connect({
@@ -80,5 +97,7 @@ export function secureConnector(url: URL, trust: Trust, plain: Connect) {
         cause: error.cause,
       });
     }
-  };
+  }
+
+  return connect;
 }

@@ -1,8 +1,9 @@
 // Writing an OCI image layout. Every file appears under its name only once it is whole.
 import { createHash, randomUUID } from "node:crypto";
-import { existsSync, mkdirSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { closeSync, existsSync, mkdirSync, openSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
 import { rename, rm, writeFile } from "node:fs/promises";
 import { dirname } from "node:path";
+import { lock } from "../../native/lock.js";
 import { parseIndex } from "../manifest.js";
 import { ANNOTATION, MEDIA } from "../media.js";
 import { formatReference, type LocalReference } from "../reference.js";
@@ -86,12 +87,14 @@ export class LayoutTarget implements ImageTarget {
     }
   }
 
-  /** It does not yield between reading the index and replacing it, so no other write of ours comes between. */
+  /** Under a lock on the folder, so that two processes that each add a tag lose neither. */
   #setTag(tag: string, { mediaType, digest, size }: Descriptor): void {
     const file = `${this.#folder}/index.json`;
     const temporary = this.#temporary();
     const empty: Index = { schemaVersion: 2, mediaType: MEDIA.ociIndex, manifests: [] };
+    const folder = openSync(this.#folder, "r");
     try {
+      lock(folder, "exclusive");
       const index = existsSync(file) ? parseIndex(readFileSync(file)) : empty;
       index.manifests = index.manifests.filter(({ annotations }) => annotations?.[ANNOTATION.refName] !== tag);
       index.manifests.push({ mediaType, digest, size, annotations: { [ANNOTATION.refName]: tag } });
@@ -100,6 +103,8 @@ export class LayoutTarget implements ImageTarget {
       renameSync(temporary, file);
     } catch (error) {
       throw writeFailure(file, error);
+    } finally {
+      closeSync(folder);
     }
   }
 }

@@ -1,9 +1,9 @@
 // Answering a registry's challenges, with one renewal shared by all requests.
 import { hasCode, LazuliError } from "../../errors.js";
 import { type Client, followRedirects, type Request } from "../http/client.js";
-import { basicAuthorization, isLoopback } from "../http/connect.js";
 import { Transient } from "../http/failure.js";
 import type { Reply } from "../http/reply.js";
+import { basicAuthorization, isLoopback } from "../http/socket.js";
 import type { Credentials } from "../types.js";
 import type { Found, Keychain } from "./keychain.js";
 

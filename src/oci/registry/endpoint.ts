@@ -5,7 +5,7 @@ import { Client, followRedirects, type Request } from "../http/client.js";
 import { Transient } from "../http/failure.js";
 import type { Lifetime } from "../http/lifetime.js";
 import type { Reply } from "../http/reply.js";
-import { canonicalRegistry, type RegistryReference } from "../reference.js";
+import { canonicalRegistry, digestHex, type RegistryReference } from "../reference.js";
 import type { AccessOptions } from "../types.js";
 import { Authorizer } from "./auth.js";
 import type { Host } from "./hosts.js";
@@ -58,6 +58,7 @@ export class Endpoint implements BlobHost {
   }
 
   requestBlob(digest: string, request: Request): Promise<Reply> {
+    digestHex(digest);
     return this.request(`blobs/${digest}`, request);
   }
 

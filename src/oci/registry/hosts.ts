@@ -1,6 +1,6 @@
 // Which servers stand for a registry, and how each is reached.
 import { existsSync } from "node:fs";
-import { isLoopback, type Trust } from "../http/connect.js";
+import { isLoopback, type Trust } from "../http/socket.js";
 import { DOCKER_HUB } from "../reference.js";
 import type { AccessOptions } from "../types.js";
 
