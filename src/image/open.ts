@@ -6,6 +6,7 @@ import { HEAD_ANNOTATION } from "../format/head.js";
 import { checkLimit } from "../format/limits.js";
 import { type Log, silent } from "../log.js";
 import { sha256Hex } from "../native/digest.js";
+import { self } from "../native/library.js";
 import { bootstrapLayer, documentOf, parseConfig, readBlob, resolveManifest } from "../oci/manifest.js";
 import { openBackend, openSource } from "../oci/open.js";
 import { digestHex, parseReference } from "../oci/reference.js";
@@ -134,6 +135,7 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
     const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest);
     // The head, the pack and the configuration will be asked for together.
     if (serving) remote.warmUp(3);
+    afterRequests(self);
     const document = await asked;
     afterRequests(() => cache.write(`image-${digestHex(document.descriptor.digest)}.manifest`, document.bytes));
     return document;

@@ -3,9 +3,6 @@ import type * as Koffi from "koffi";
 import { LazuliError } from "../errors.js";
 import { builtFile } from "../package.js";
 
-/** Required rather than imported: the CommonJS entry loads faster, and start-up time counts. */
-export const koffi: typeof Koffi = createRequire(builtFile("package.js"))("koffi");
-
 /** Runs `make` at the first call and keeps its result, so that only what is used gets loaded. */
 export function once<T>(make: () => T): () => T {
   let made: { value: T } | undefined;
@@ -15,10 +12,13 @@ export function once<T>(make: () => T): () => T {
   };
 }
 
+/** Loaded at its first use, so that a start's first request need not wait for it. */
+export const koffi = once((): typeof Koffi => createRequire(builtFile("package.js"))("koffi"));
+
 /** Opens a shared library of the host, or says which package holds it. */
 export function systemLibrary(file: string, debianPackage: string): Koffi.LibraryHandle {
   try {
-    return koffi.load(file);
+    return koffi().load(file);
   } catch (cause) {
     const remedy = `Install it (on Debian and Ubuntu: apt install ${debianPackage}).`;
     throw new LazuliError("HOST", `this host has no ${file}`, { remedy, cause });
@@ -26,4 +26,4 @@ export function systemLibrary(file: string, debianPackage: string): Koffi.Librar
 }
 
 /** The symbols of the running process: the C library, and the zlib built into Node. */
-export const self = once(() => koffi.load(null));
+export const self = once(() => koffi().load(null));

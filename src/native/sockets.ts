@@ -37,7 +37,7 @@ const scratch = once(() => ({
   control: Buffer.allocUnsafeSlow(ControlHeader.size + 4 * MAX_FDS),
 }));
 
-const addressOf = (bytes: Buffer) => Number(koffi.address(bytes));
+const addressOf = (bytes: Buffer) => Number(koffi().address(bytes));
 
 function messageHeader(bytes: Buffer, controlSize: number): Buffer {
   const { header, control } = scratch();
@@ -54,7 +54,7 @@ function socketAt(path: string, use: (fd: number, address: Buffer) => void): num
   const name = folder === undefined ? path : `/proc/self/fd/${folder}/${basename(path)}`;
   const fd = checked("socket", socket()(AF_UNIX, SOCK_STREAM | O_CLOEXEC | O_NONBLOCK, 0));
   try {
-    if (Buffer.byteLength(name) >= PATH_BYTES) throw systemError(`socket ${path}`, koffi.os.errno.ENAMETOOLONG);
+    if (Buffer.byteLength(name) >= PATH_BYTES) throw systemError(`socket ${path}`, koffi().os.errno.ENAMETOOLONG);
     const address = Buffer.alloc(u16.size + PATH_BYTES);
     u16.write(address, 0, AF_UNIX);
     address.write(name, u16.size);
@@ -84,7 +84,7 @@ export function connectUnix(path: string): number {
 /** The next connection, if one waits. */
 export function accept(listener: number): number | undefined {
   const fd = accept4()(listener, null, null, O_CLOEXEC | O_NONBLOCK);
-  return fd < 0 && koffi.errno() === EAGAIN ? undefined : checked("accept", fd);
+  return fd < 0 && koffi().errno() === EAGAIN ? undefined : checked("accept", fd);
 }
 
 export function socketPair(): [number, number] {
@@ -100,7 +100,7 @@ export function send(fd: number, bytes: Buffer, fds: readonly number[] = []): nu
   ControlHeader.write(control, 0, { length, level: SOL_SOCKET, type: SCM_RIGHTS });
   for (const [i, passed] of fds.entries()) i32.write(control, ControlHeader.size + 4 * i, passed);
   const count = sendmsg()(fd, messageHeader(bytes, fds.length > 0 ? length : 0), MSG_DONTWAIT | MSG_NOSIGNAL);
-  return count < 0 && koffi.errno() === EAGAIN ? 0 : checked("sendmsg", count);
+  return count < 0 && koffi().errno() === EAGAIN ? 0 : checked("sendmsg", count);
 }
 
 /** Reads into `into`: nothing if no byte waits, and a `length` of 0 at the end. The caller owns `fds`. */
@@ -108,7 +108,7 @@ export function receive(fd: number, into: Buffer): { length: number; fds: number
   const { control } = scratch();
   const header = messageHeader(into, control.length);
   const length = recvmsg()(fd, header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-  if (length < 0 && koffi.errno() === EAGAIN) return undefined;
+  if (length < 0 && koffi().errno() === EAGAIN) return undefined;
   checked("recvmsg", length);
   const { controlSize, flags } = MessageHeader.read(header);
   const end = controlSize > 0 ? ControlHeader.read(control).length : 0;
@@ -116,7 +116,7 @@ export function receive(fd: number, into: Buffer): { length: number; fds: number
   for (let at = ControlHeader.size; at < end; at += 4) fds.push(i32.read(control, at));
   if (flags & MSG_CTRUNC) {
     for (const received of fds) closeSync(received);
-    throw systemError("recvmsg", koffi.os.errno.EMFILE);
+    throw systemError("recvmsg", koffi().os.errno.EMFILE);
   }
   return { length, fds };
 }

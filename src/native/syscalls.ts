@@ -10,7 +10,7 @@ export const O_CLOEXEC = 0o2000000;
 export const O_NONBLOCK = 0o4000;
 
 /** The failure of the latest call, shaped like Node's own system errors. */
-export function systemError(syscall: string, errno = koffi.errno()): NodeJS.ErrnoException {
+export function systemError(syscall: string, errno = koffi().errno()): NodeJS.ErrnoException {
   const code = getSystemErrorName(-errno);
   return Object.assign(new Error(`${syscall}: ${strerror()(errno)} (${code})`), { code, errno: -errno, syscall });
 }
@@ -60,13 +60,13 @@ const mlock = libc("int mlock(const void *, size_t)");
 /** `read(2)`: the count of bytes, or a negated errno. Unlike `fs.readSync`, an empty queue costs no exception. */
 export function tryRead(fd: number, into: Buffer): number {
   const count = read()(fd, into, into.length);
-  return count < 0 ? -koffi.errno() : count;
+  return count < 0 ? -koffi().errno() : count;
 }
 
 /** `write(2)`: the count of bytes, or a negated errno. */
 export function tryWrite(fd: number, bytes: Buffer): number {
   const count = write()(fd, bytes, bytes.length);
-  return count < 0 ? -koffi.errno() : count;
+  return count < 0 ? -koffi().errno() : count;
 }
 
 /** Whether the other side of `fd` is gone for good. It reads nothing. */
@@ -105,7 +105,7 @@ export function mapShared(fd: number, length: number, offset = 0): Mapping {
   return {
     view(start, size) {
       if (!(start >= 0 && size >= 0 && start + size <= length)) throw new RangeError("the view is outside the mapping");
-      return Buffer.from(koffi.view(address + BigInt(start), size));
+      return Buffer.from(koffi().view(address + BigInt(start), size));
     },
     unmap: () => void munmap()(address, length),
   };
@@ -152,7 +152,7 @@ export function watch(fd: number, onReady: () => void): Watch {
     if (!flushing) setImmediate(flushed);
     flushing = true;
   };
-  const handle = koffi.node.poll(fd, { readable: true }, callback);
+  const handle = koffi().node.poll(fd, { readable: true }, callback);
   watching.add(handle);
   return {
     want(events) {

@@ -107,15 +107,15 @@ export class Inflater {
   }
 
   #point(input: Buffer, output: Buffer): void {
-    this.#stream.writeBigUInt64LE(koffi.address(input), Z.nextIn);
+    this.#stream.writeBigUInt64LE(koffi().address(input), Z.nextIn);
     this.#stream.writeUInt32LE(input.length, Z.availIn);
-    this.#stream.writeBigUInt64LE(koffi.address(output), Z.nextOut);
+    this.#stream.writeBigUInt64LE(koffi().address(output), Z.nextOut);
     this.#stream.writeUInt32LE(output.length, Z.availOut);
   }
 
   #outcome(status: number, input: Buffer, output: Buffer): InflateStep {
     if (status !== 0 && status !== Z_STREAM_END && status !== Z_BUF_ERROR) {
-      const message = koffi.decode(this.#stream, Z.message, "const char *");
+      const message = koffi().decode(this.#stream, Z.message, "const char *");
       throw new LazuliError("MALFORMED", `gzip: ${message ?? `error ${status}`}`);
     }
     return {

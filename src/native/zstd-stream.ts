@@ -24,7 +24,7 @@ const DIRECTIVE = { flush: 1, end: 2 };
 /** `ZSTD_inBuffer` or `ZSTD_outBuffer`: an address, a size and a position. */
 function cursor(bytes: Buffer): BigUint64Array {
   const words = new BigUint64Array(new ArrayBuffer(24));
-  words.set([koffi.address(bytes), BigInt(bytes.length)]);
+  words.set([koffi().address(bytes), BigInt(bytes.length)]);
   return words;
 }
 
@@ -36,13 +36,7 @@ function outcome(result: number, from: BigUint64Array, to: BigUint64Array): Infl
 export class ZstdDecoder {
   readonly #context = api().create();
 
-  /** Decodes until the input or the output runs out or a frame ends. */
-  step(input: Buffer, output: Buffer): InflateStep {
-    const [from, to] = [cursor(input), cursor(output)];
-    return outcome(api().decompress(this.#context, to, from), from, to);
-  }
-
-  /** `step`, on another thread. */
+  /** Decodes, on another thread, until the input or the output runs out or a frame ends. */
   async stepAsync(input: Buffer, output: Buffer): Promise<InflateStep> {
     const [from, to] = [cursor(input), cursor(output)];
     return outcome((await promisify(api().decompress.async)(this.#context, to, from)) as number, from, to);
