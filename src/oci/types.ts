@@ -129,7 +129,7 @@ export interface AccessOptions {
   caFiles?: string[] | undefined;
   /** Folders of containerd `hosts.toml` files. */
   hostsDirs?: string[] | undefined;
-  /** Used in place of Docker's configuration and of credential providers. */
+  /** Used in place of Docker's configuration, and of credential providers until the registry refuses them. */
   credentials?: Credentials | undefined;
   /** Kubelet credential providers, asked after Docker's configuration. */
   credentialProviders?: { config: string; binDir: string } | undefined;

@@ -104,7 +104,8 @@ export class Images {
   /** Replaces its pull secret, for the running containers too. */
   setCredentials(image: LazyImage, credentials: Credentials): Promise<void> {
     return this.#queues.run(image.id, async () => {
-      if (JSON.stringify(image.credentials) === JSON.stringify(credentials) || !this.#byId.has(image.id)) return;
+      const isStored = image.pinned && JSON.stringify(image.credentials) === JSON.stringify(credentials);
+      if (isStored || this.get(image.id) !== image) return;
       image.credentials = credentials;
       this.#save(image);
       await image.served?.setAccess(this.access(credentials));

@@ -191,4 +191,12 @@ test("a kubelet provider is asked once for as long as it says, and again when it
   assert.equal(calls().length, 2);
   await read(await open(access));
   assert.equal(calls().length, 3);
+
+  // A pull secret that came from the provider is used as it is while it works.
+  const pulled = await open({ ...access, credentials: { ...LOGIN, password: "second" } });
+  await read(pulled);
+  assert.equal(calls().length, 3);
+  answer("third");
+  await read(pulled);
+  assert.equal(calls().length, 4);
 });

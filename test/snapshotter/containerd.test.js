@@ -82,6 +82,7 @@ describe("under containerd", HOST, () => {
     const copy = await open.edited("secret", "copy", (_, config) => Object.assign(config, { author: "another" }));
     await node.pull(secret, LOGIN);
     await node.pull(copy);
+    assert.equal((await secretsOnDisk()).length, 1);
     await node.removeImage(secret);
     await node.collect();
     assert.deepEqual(await secretsOnDisk(), []);
@@ -92,6 +93,12 @@ describe("under containerd", HOST, () => {
       open.registry.log.filter(({ headers }) => headers.authorization),
       [],
     );
+  });
+
+  test("a pull for which containerd has every layer already keeps its secret too", async () => {
+    await node.pull(await open.edited("secret", "first", (_, config) => Object.assign(config, { author: "first" })));
+    await node.pull(secret, LOGIN);
+    assert.equal((await secretsOnDisk()).length, 1);
   });
 
   test("containers read on through a restart, a kill and a new password, and images come back after a reboot", async () => {

@@ -45,6 +45,14 @@ export class Keychain {
 
   async #look(refused: boolean): Promise<Found> {
     const { credentials, credentialProviders } = this.#access;
+    // The kubelet hands a provider's answer on as if it were a pull secret, and only the provider can renew it.
+    if (credentials && credentialProviders && (refused || this.#found?.expires !== undefined)) {
+      const { providedCredentials } = await import("./providers.js");
+      for (const registry of this.#registries) {
+        const renewed = await providedCredentials(credentialProviders, registry, this.#repository, refused);
+        if (renewed.credentials) return renewed;
+      }
+    }
     if (credentials) return Object.values(credentials).some(Boolean) ? { credentials, note: "the given login" } : {};
     const home = () => process.env.HOME || process.getBuiltinModule("os").homedir();
     const file = `${process.env.DOCKER_CONFIG || `${home()}/.docker`}/config.json`;
