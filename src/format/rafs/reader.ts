@@ -88,13 +88,20 @@ export function readTree(blocks: BlockSource): TreeView {
   return new Reader(blocks);
 }
 
-const chunkSizeOf = (file: StoredInode) => PAGE * 2 ** (file.union & 31);
+/** A table, since `**` would be a sixth of the time of a walk. */
+const CHUNK_SIZES = Array.from({ length: 32 }, (_, bits) => PAGE * 2 ** bits);
+const chunkSizeOf = (file: StoredInode) => CHUNK_SIZES[file.union & 31];
 const indexesAt = (file: StoredInode) => alignUp(file.tailAt, ChunkIndex.size);
 const nameStart = (block: Buffer, index: number) => block.readUInt16LE(index * Dirent.size + Dirent.offsets.nameOffset);
 
-function nidAt(block: Buffer, index: number): number {
-  return block.readUInt32LE(index * Dirent.size) + block.readUInt32LE(index * Dirent.size + 4) * 2 ** 32;
+/** Small values stay small integers, which cost no allocation. A value of 2^63 or more reads as a negative one. */
+function int64At(bytes: Buffer, at: number): number {
+  const low = bytes.readUInt32LE(at);
+  const high = bytes.readInt32LE(at + 4);
+  return high === 0 ? low : low + high * 2 ** 32;
 }
+
+const nidAt = (block: Buffer, index: number) => int64At(block, index * Dirent.size);
 
 function direntCount(block: Buffer): number {
   const first = block.length < Dirent.size ? 0 : nameStart(block, 0);
@@ -185,10 +192,10 @@ class Reader implements TreeView {
     };
     if (isExtended) {
       inode.nlink = bytes.readUInt32LE(at + field.nlink);
-      inode.size += bytes.readUInt32LE(at + field.size + 4) * 2 ** 32;
+      inode.size = int64At(bytes, at + field.size);
       inode.uid = bytes.readUInt32LE(at + field.uid);
       inode.gid = bytes.readUInt32LE(at + field.gid);
-      inode.mtime = bytes.readUInt32LE(at + field.mtime) + bytes.readInt32LE(at + field.mtime + 4) * 2 ** 32;
+      inode.mtime = int64At(bytes, at + field.mtime);
       inode.mtimeNsec = bytes.readUInt32LE(at + field.mtimeNsec);
     } else {
       const { nlink, uid, gid } = CompactInode.read(bytes, at);
@@ -203,6 +210,7 @@ class Reader implements TreeView {
     const type = inode.mode & S_IFMT;
     const isFlat = layout === InodeLayout.plain || layout === InodeLayout.inline;
     if (!isFlat && layout !== InodeLayout.chunked) throw badInode(nid, "has an unknown layout");
+    if (size < 0) throw badInode(nid, "has a negative size");
     if (inode.mtimeNsec >= 1e9 || !Number.isSafeInteger(inode.mtime)) throw badInode(nid, "has an impossible time");
     if (nid === this.rootNid && type !== S_IFDIR) throw badInode(nid, "is the root, but not a directory");
     if (type === S_IFREG) {
