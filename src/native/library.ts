@@ -18,7 +18,8 @@ export const koffi = once((): typeof Koffi => createRequire(builtFile("package.j
 /** Opens a shared library of the host, or says which package holds it. */
 export function systemLibrary(file: string, debianPackage: string): Koffi.LibraryHandle {
   try {
-    return koffi().load(file);
+    // Later Nodes export a zstd of their own. Without `deep`, the library's calls to itself would end up there.
+    return koffi().load(file, { deep: true });
   } catch (cause) {
     const remedy = `Install it (on Debian and Ubuntu: apt install ${debianPackage}).`;
     throw new LazuliError("HOST", `this host has no ${file}`, { remedy, cause });
