@@ -195,6 +195,7 @@ describe("a walk refuses", () => {
     "a name twice": [({ bytes }) => bytes.write("x", bytes.indexOf("...xy") + 4), /twice or out of order/],
     "a slash in a name": [({ bytes }) => bytes.write("/", bytes.indexOf("...xy") + 3), /slash/],
     "chunk indexes past the end": [({ setInode }) => setInode("a/x", { size: 2 ** 39 }), /past its end/],
+    "a huge file with one index": [({ setInode }) => setInode("a/x", { size: 2 ** 39, data: 0x3f }), /past its end/],
     "a file past the limit": [({ setInode }) => setInode("a/x", { size: 2 ** 50 }), { code: "LIMIT" }],
     "a compressed layout": [({ setInode }) => setInode("a/x", { format: 3 }), /unknown layout/],
   };

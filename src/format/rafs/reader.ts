@@ -347,7 +347,8 @@ class Reader implements TreeView {
     const { mode, size, layout, union, tailAt } = inode;
     const start = this.#inodesAt + inode.nid * SLOT_SIZE;
     if ((mode & S_IFMT) === S_IFREG && size > 0) {
-      const end = indexesAt(inode) + Math.ceil(size / chunkSizeOf(inode)) * ChunkIndex.size;
+      // A file that Linux reads as one large chunk still has an index for each of the image's chunks.
+      const end = indexesAt(inode) + Math.ceil(size / Math.min(chunkSizeOf(inode), this.chunkSize)) * ChunkIndex.size;
       return { start, end, dataAt: 0, dataSize: 0 };
     }
     const tail = layout === InodeLayout.inline && size > 0 ? ((size - 1) % PAGE) + 1 : 0;
