@@ -15,4 +15,4 @@ const address = self().func("void *mmap(void *, size_t, int, int, int, long)")(
   0,
 );
 console.log("mapped");
-console.log(hash("sha256", Buffer.from(koffi.view(address, size))));
+console.log(hash("sha256", Buffer.from(koffi().view(address, size))));
