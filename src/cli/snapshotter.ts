@@ -1,4 +1,5 @@
 import { execFile } from "node:child_process";
+import { setFlagsFromString } from "node:v8";
 import { describeError, LazuliError } from "../errors.js";
 import { jsonLog, LOG_LEVELS } from "../log.js";
 import { DEFAULT_ADDRESS, DEFAULT_CONTAINERD_ADDRESS, DEFAULT_ROOT } from "../snapshotter/defaults.js";
@@ -32,6 +33,8 @@ export default defineCommand({
     const stopped = new Promise((resolve) => {
       for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, resolve);
     });
+    // This process idles for months and makes little garbage: a young generation that grows only costs memory.
+    setFlagsFromString("--semi-space-growth-factor=1");
     const log = jsonLog(values["log-level"] ?? "info", (line) => process.stderr.write(line));
     const { startSnapshotter } = await import("../snapshotter/start.js");
     const snapshotter = await startSnapshotter({

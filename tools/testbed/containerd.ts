@@ -58,7 +58,12 @@ function configuration(dir: string, socket: string, { snapshotter, sandboxImage 
           // Lowering the score takes CAP_SYS_RESOURCE, which containers and small VMs may lack.
           restrict_oom_score_adj: true,
           cni: { bin_dir: join(dir, "cni"), conf_dir: join(dir, "cni") },
-          containerd: { snapshotter: name, disable_snapshot_annotations: false },
+          containerd: {
+            snapshotter: name,
+            disable_snapshot_annotations: false,
+            // containerd 2.x carries the two settings above into its own format only if it finds this table.
+            runtimes: { runc: { runtime_type: "io.containerd.runc.v2" } },
+          },
         },
       }),
     },
