@@ -113,6 +113,10 @@ export class Inventory {
         if (labels) await visit(digest, parents, labels).catch(ignoreUnusable);
       }
     }
+    // Other names for a pulled image, such as the id under which CRI also records it, stand for the same referrer.
+    for (const { manifest, lazy } of claims.filter((claim) => claim.lazy?.kind === "referrer")) {
+      for (const alias of claims) if (alias.manifest === manifest) alias.lazy ??= lazy;
+    }
     return claims;
   }
 

@@ -266,16 +266,16 @@ describe("under containerd", HOST, () => {
     const kindOf = async (image, name) => {
       await node.pull(image);
       assert.equal(await node.runOnce(image, "cat /name"), name);
-      const { lazy, why } = await node.statusOf(image);
+      const { why } = await node.statusOf(image);
       await node.clear();
-      return lazy && why;
+      return why;
     };
     assert.equal(await kindOf(zran, "zran"), "nydus");
     assert.equal(await kindOf(merged, "merged"), "merged index");
-    assert.equal(await kindOf(referred, "referred"), false);
+    assert.match(await kindOf(referred, "referred"), /layers are plain/);
     node.flags = ["--with-referrer"];
     await node.restart("SIGTERM");
     assert.equal(await kindOf(referred, "referred"), "referrer");
-    assert.equal(await kindOf(await open.plain("alone"), "alone"), false);
+    assert.match(await kindOf(await open.plain("alone"), "alone"), /no lazy referrer/);
   });
 });
