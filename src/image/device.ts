@@ -107,6 +107,12 @@ export class Device {
     } while (!this.store.copy(table, first, end, offset, into));
   }
 
+  /** Reads what the tree refers to from a sealed file, with no table. Returns false if it is not sealed after all. */
+  readSealed(offset: number, into: Buffer): boolean {
+    this.sealed &&= this.origin.entry.readData(offset, into);
+    return this.sealed;
+  }
+
   /** Whether a read of this range would be answered without the network, as far as that is known for free. */
   seemsLocal(offset: number, length: number): boolean {
     const table = this.table;

@@ -24,6 +24,7 @@ export interface Row extends DeviceRange {
 export interface Directory {
   nid: number;
   parent: Directory | undefined;
+  depth: number;
   /** The rows of everything below it. */
   firstRow: number;
   endRow: number;
@@ -71,7 +72,7 @@ export class FileMap {
       if (depth < open.length) leave(depth);
       if ((inode.mode & S_IFMT) === S_IFDIR) {
         const parent = map.#directories[open[depth - 1]];
-        open.push(map.#directories.push({ nid: inode.nid, parent, firstRow: map.#rows, endRow: 0 }) - 1);
+        open.push(map.#directories.push({ nid: inode.nid, parent, depth, firstRow: map.#rows, endRow: 0 }) - 1);
       } else if ((inode.mode & S_IFMT) === S_IFREG && visit.first) {
         const ending = kindOf(visit.name);
         if (!kinds.has(ending) && kinds.size < MAX_KINDS) kinds.set(ending, kinds.size);

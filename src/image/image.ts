@@ -128,6 +128,7 @@ export class LazyImage implements Image {
 
   #readDevice(index: number, offset: number, into: Buffer): 0 {
     const device = this.#devices[index];
+    if (index > 0 && device.readSealed(offset, into)) return 0;
     try {
       device.read(offset, into);
     } finally {

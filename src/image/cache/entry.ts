@@ -7,6 +7,7 @@ import {
   mkdirSync,
   openSync,
   readFileSync,
+  readSync,
   renameSync,
   rmSync,
   writeFileSync,
@@ -95,6 +96,12 @@ export class Entry {
 
   #markUsed(): void {
     if (this.#files) futimesSync(this.#files.map, new Date(), new Date());
+  }
+
+  /** Fills `into` from its data, unchecked. Returns false if that is too short. */
+  readData(offset: number, into: Buffer): boolean {
+    const files = this.files;
+    return files !== undefined && readSync(files.data, into, 0, into.length, offset) === into.length;
   }
 
   read(record: string): Buffer | undefined {

@@ -70,7 +70,7 @@ export class Store {
       return false;
     }
     const bytes = scratchOf(table.extents.size[extent]);
-    const right = this.#fill(bytes, table.extents.deviceOffset[extent]) && matches(table, extent, bytes);
+    const right = this.#entry.readData(table.extents.deviceOffset[extent], bytes) && matches(table, extent, bytes);
     this.#states[extent] = right ? CHECKED : ABSENT;
     return right;
   }
@@ -138,24 +138,19 @@ export class Store {
   copy(table: ExtentTable, first: number, end: number, offset: number, into: Buffer): boolean {
     const { deviceOffset, size } = table.extents;
     const inside = first < end && deviceOffset[first] <= offset && offset + into.length <= paddedEnd(table, end - 1);
-    if (inside && this.#memory.size === 0 && this.#fill(into, offset)) return true;
+    if (inside && this.#memory.size === 0 && this.#entry.readData(offset, into)) return true;
     into.fill(0);
     for (let extent = first; extent < end; extent++) {
       const from = Math.max(offset, deviceOffset[extent]);
       const part = into.subarray(from - offset, deviceOffset[extent] + size[extent] - offset);
       const held = this.#memory.get(extent);
       if (held) held.copy(part, 0, from - deviceOffset[extent]);
-      else if (!this.#fill(part, from)) {
+      else if (!this.#entry.readData(from, part)) {
         for (let i = 0; i < this.#states.length; i++) if (this.#states[i] === CHECKED) this.#states[i] = WRITTEN;
         return false;
       }
     }
     return true;
-  }
-
-  #fill(into: Buffer, offset: number): boolean {
-    const files = this.#entry.files;
-    return files !== undefined && readSync(files.data, into, 0, into.length, offset) === into.length;
   }
 
   /** Gives back the memory that it holds. */

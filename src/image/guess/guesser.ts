@@ -61,7 +61,7 @@ export class Guesser {
     if (streaming) return;
     scheduler.grant(T("GRANT", 2), T("MOST", 8));
     this.#neighbours.note(row, file, inFile, read);
-    if (inFile === 0) await this.#programs.follow(file, () => files.pathOf(row));
+    if (inFile === 0) await this.#programs.follow(file, () => files.pathOf(row), row.kind);
   }
 
   #noteVolume(nid: number, bytes: number, start: number, size: number): void {

@@ -93,14 +93,20 @@ export class Neighbours {
     if ((group.used & (group.used - 1)) === 0 || group.used % 8 === 0)
       this.#guessFiles(siblings, row, Math.min(0.9, chance));
     let around = directory;
-    for (let step = 0, share = T("COUSIN", 0.15); step < 2 && !known; step++, share *= T("COUSIN2", 0.2)) {
+    for (let step = 0, share = T("COUSIN", 0.4); step < 2 && !known; step++, share *= T("COUSIN2", 0.5)) {
       if (!around.parent) break;
       around = around.parent;
       const key = `${around.nid} ${kind}`;
       if (this.#explored.has(key)) continue;
       this.#explored.add(key);
       const cousins = this.#filesBelow(around, row).filter((other) => other.directory !== directory);
-      this.#guessFiles(cousins, row, usual * share * Math.min(1, T("CLAN", 200) / (cousins.length + 1)));
+      // Each level of folders is guessed on its own: what lies deeper than the file is more often tests or data.
+      for (let deeper = 0, factor = share; deeper <= 2; deeper++, factor *= T("DEEPER", 0.3)) {
+        const level = cousins.filter(
+          (other) => Math.max(0, other.directory.depth - directory.depth - 1 + step) === deeper,
+        );
+        this.#guessFiles(level, row, usual * factor * Math.min(1, T("CLAN", 200) / (level.length + 1)));
+      }
     }
   }
 

@@ -27,6 +27,8 @@ type Part = [offset: number | undefined, length: number];
 export class Programs {
   readonly #parts: GuessParts;
   readonly #seen = new Set<number>();
+  /** The kinds of file, as in `Row`, among which there was a program or a library. */
+  readonly #kinds = new Set<number>();
 
   constructor(parts: GuessParts) {
     this.#parts = parts;
@@ -43,29 +45,32 @@ export class Programs {
   async #followName(name: ByteString, folders: ByteString[]): Promise<void> {
     for (const folder of folders.slice(0, 64)) {
       const found = resolvePath(this.#parts.tree, name.startsWith("/") ? name : `${folder}/${name}`);
-      if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path, true);
+      if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path);
     }
   }
 
-  /** Does nothing more than read the start of `file` if it is no program. */
-  async follow(file: Inode, path: () => ByteString, needed = false): Promise<void> {
+  /** `file` may be no program, if it was not named as one but comes with its `kind`. */
+  async follow(file: Inode, path: () => ByteString, kind?: number): Promise<void> {
     if (this.#seen.has(file.nid)) return;
     this.#seen.add(file.nid);
-    if (needed)
+    // The loader goes straight from the start of a file to its end, where the dynamic segment is.
+    const tail = Math.min(file.size, T("TAIL", 96) * 1024);
+    if (kind === undefined || this.#kinds.has(kind) || file.mode & 0o111)
       this.#want(
         file,
         [
-          [0, Math.min(file.size, T("EARLY", 0.25) * this.#parts.remote.link.capacity)],
-          [file.size - T("TAIL", 32) * 1024, T("TAIL", 32) * 1024],
+          [0, T("EARLY", 0.25) * this.#parts.remote.link.capacity],
+          [file.size - tail, tail],
         ],
         1,
       );
     const start = await this.#read(file, [0, PAGE]);
     const script = /^#!\s*(\/\S+)/.exec(start.toString("latin1", 0, 256));
-    if (script && file.mode & 0o111) return this.#followName(script[1], ["/"]);
+    if (script && file.mode & 0o111) await this.#followName(script[1], ["/"]);
     const segments = readSegments(start);
     const dynamic = segments.find(({ type }) => type === SEGMENT.dynamic);
     if (segments.length === 0) return;
+    if (kind !== undefined) this.#kinds.add(kind);
     const interpreter = segments.find(({ type }) => type === SEGMENT.interpreter);
     const named = interpreter && text(start.subarray(interpreter.offset));
     await Promise.all([
