@@ -1,8 +1,11 @@
 // One image in the serving process, from its opening to the end of its session.
 import { setTimeout as sleep } from "node:timers/promises";
 import { describeError } from "../errors.js";
+import { readSuperblocks } from "../format/rafs/reader.js";
+import { PAGE } from "../format/tree.js";
 import { serveImage } from "../image/open.js";
-import type { Image, ImageSpec } from "../image/types.js";
+import { settle } from "../image/pending.js";
+import type { Image, ImageDevice, ImageSpec } from "../image/types.js";
 import type { Log } from "../log.js";
 import type { DeviceLayout } from "../mount/erofs.js";
 import { deviceFileSystem } from "../mount/fuse/devices.js";
@@ -16,6 +19,14 @@ import type { ImageRecord, MountRecord } from "./messages.js";
 import type { Driver } from "./types.js";
 
 const MAX_RETRY_MS = 5000;
+
+/** The chunk table at the end of a bootstrap is never fetched for a mount. */
+async function treeBytes(bootstrap: ImageDevice): Promise<number> {
+  const block = Buffer.allocUnsafe(PAGE);
+  await settle(() => bootstrap.read(0, block));
+  const { chunkTableOffset, chunkTableSize } = readSuperblocks(block).extended;
+  return chunkTableSize > 0 ? Math.min(chunkTableOffset, bootstrap.size) : bootstrap.size;
+}
 
 export class Served {
   readonly record: ImageRecord;
@@ -51,7 +62,11 @@ export class Served {
   async layout(): Promise<DeviceLayout> {
     const image = await this.image();
     const sealed = image.sealedFiles().map((file) => file ?? null);
-    return { sealed, bootstrapSize: image.devices[0].size, replay: image.replay !== undefined };
+    return {
+      sealed,
+      localTreeBytes: sealed[0] ? await treeBytes(image.devices[0]) : 0,
+      replay: image.replay !== undefined,
+    };
   }
 
   attach(driver: Driver, session: Session): undefined {

@@ -12,7 +12,8 @@ import { type Readahead, stopReadahead, watchForSettings } from "./readahead.js"
 export interface DeviceLayout {
   /** For each device, its cache file if the kernel can read that directly. */
   sealed: (string | null)[];
-  bootstrapSize: number;
+  /** How much of the start of the bootstrap is wanted, and can be read without the network. */
+  localTreeBytes: number;
   /** Whether a start-up pack is being followed. */
   replay: boolean;
 }
@@ -65,9 +66,10 @@ export async function mountErofs(
   }
 
   async function onFiles(): Promise<Created> {
-    if (layout.sealed[0]) {
+    const warm = Math.min(layout.localTreeBytes, WARM_BYTES);
+    if (warm > 0) {
       const bootstrap = keep(await openAsync(served[0], "r"));
-      for (let at = 0; at < Math.min(layout.bootstrapSize, WARM_BYTES); at += WINDOW) willNeed(bootstrap, at, WINDOW);
+      for (let at = 0; at < warm; at += WINDOW) willNeed(bootstrap, at, Math.min(WINDOW, warm - at));
     }
     // With `directio`, readahead runs beside the reader, and a long read that fails half-way is an error rather than
     // a short read, which EROFS would fill with zeros. Sealed files alone need neither, and gain from their page cache.

@@ -22,7 +22,22 @@ const { EAGAIN, EINTR, ENOENT } = constants.errno;
 /** The longest that the event loop, which also takes network data, goes without a turn. */
 const TURN_MS = 1;
 /** A program's next request tends to follow its last within this time. Waiting awake for it saves a wake-up. */
-const SPIN_MS = availableParallelism() > 1 ? Number(process.env.SPIN ?? 0.04) : 0;
+const SPIN_MS = availableParallelism() > 1 ? 0.04 : 0;
+
+/**
+ * Spinning only delays a program that thinks between its requests, or that waits for this very core. So it is done
+ * while it mostly pays, and otherwise tried once in so many requests.
+ */
+const MAX_CREDIT = 8;
+const RETRY_SPIN = 16;
+let credit = MAX_CREDIT;
+
+function spinMs(): number {
+  if (credit > 0) return SPIN_MS;
+  if (--credit > -RETRY_SPIN) return 0;
+  credit = 1;
+  return SPIN_MS;
+}
 
 /**
  * Serves `session`, beginning with what its journal holds, until the kernel ends it or the returned function is called.
@@ -72,17 +87,23 @@ export function serveSession({ fuse, journal: file }: Session, handler: FuseHand
   function drain(): void {
     let now = performance.now();
     const turnEnd = now + TURN_MS;
-    for (let spinEnd = 0; now < turnEnd; now = performance.now()) {
+    for (let spinEnd = 0, spun = false; now < turnEnd; now = performance.now()) {
       if (journal.full) {
         watching.want({});
         return;
       }
       const length = tryRead(fuse, inbox);
       if (length > 0) {
+        if (spun) credit = Math.min(credit + 1, MAX_CREDIT);
+        spun = false;
         // After a miss, the event loop has a request to send.
-        spinEnd = serveInbox(length) ? performance.now() + SPIN_MS : 0;
+        const spin = serveInbox(length) ? spinMs() : 0;
+        spinEnd = spin && performance.now() + spin;
       } else if (length === -EAGAIN) {
-        if (now >= spinEnd) return;
+        spun = now < spinEnd;
+        if (spun) continue;
+        if (spinEnd > 0) credit--;
+        return;
       } else if (length !== -EINTR && length !== -ENOENT) {
         stop();
         onEnd();

@@ -9,9 +9,12 @@ export const libc = (prototype: string) => once(() => self().func(prototype));
 export const O_CLOEXEC = 0o2000000;
 export const O_NONBLOCK = 0o4000;
 
+/** Node has no name for it. */
+const ENOTBLK = 15;
+
 /** The failure of the latest call, shaped like Node's own system errors. */
 export function systemError(syscall: string, errno = koffi().errno()): NodeJS.ErrnoException {
-  const code = getSystemErrorName(-errno);
+  const code = errno === ENOTBLK ? "ENOTBLK" : getSystemErrorName(-errno);
   return Object.assign(new Error(`${syscall}: ${strerror()(errno)} (${code})`), { code, errno: -errno, syscall });
 }
 

@@ -111,7 +111,8 @@ describe("mounting", { ...needs("root", "fuse", "tar"), timeout: 120_000 }, () =
         const sealed = await mount(spec, sample.folder(), way.options);
         t.after(sealed.close);
         await assertSameTree(sealed.path, expected);
-        assert.equal((await sealed.stats()).readBytes < BIG.length, way.options.driver === "erofs");
+        const { readBytes, misses } = await sealed.stats();
+        assert.deepEqual([readBytes < BIG.length, misses], [way.options.driver === "erofs", 0]);
         await run(["umount", sealed.path]);
         await sealed.ended;
         assert.equal(sealed.serverPid, undefined);

@@ -14,7 +14,7 @@ import { InHeader, Opcode, OutHeader, ReadIn } from "#src/mount/fuse/protocol.js
 import { mountHandler } from "#src/mount/in-process.js";
 import { restoreReadahead } from "#src/mount/readahead.js";
 import { closeSession, serveSession } from "#src/mount/session.js";
-import { detach } from "#src/native/mounts.js";
+import { createMount, detach } from "#src/native/mounts.js";
 import { noise } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { useImage } from "./sample.js";
@@ -127,6 +127,10 @@ describe("the FUSE protocol", { timeout: 60_000 }, () => {
     );
   }
 
+  test("knows the refusal by which an older kernel asks for loop devices", needs("erofs"), async () => {
+    await assert.rejects(createMount("erofs", 0, [["source", "/dev/null"]]), { code: "ENOTBLK" });
+  });
+
   for (const loop of [false, true]) {
     test(`starts EROFS ${loop ? "on loop devices " : ""}with readahead off for a replay`, needs("erofs"), async (t) => {
       const lengths = [];
@@ -140,7 +144,7 @@ describe("the FUSE protocol", { timeout: 60_000 }, () => {
         closeSession(session);
         closeSync(root);
       });
-      const layout = { sealed: [null, null], bootstrapSize: bootstrap.size, replay: true };
+      const layout = { sealed: [null, null], localTreeBytes: 0, replay: true };
       const readahead = await mountErofs(root, layout, path, { loop });
       // What probes a new block device is no concern here.
       lengths.length = 0;
