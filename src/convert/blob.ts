@@ -4,7 +4,14 @@ import { Codec, ExtentTableBuilder } from "../format/extents.js";
 import type { Section } from "../format/head.js";
 import { eachNode } from "../format/merge.js";
 import { asIs, BlobTail, encodeChunkInfo, FRAMED_FEATURES, packed } from "../format/rafs/blob-tail.js";
-import { BlobFeature, MAX_CHUNK_SIZE, MIN_CHUNK_SIZE, SectionName } from "../format/rafs/layout.js";
+import {
+  BlobFeature,
+  COMPRESSORS,
+  DIGESTERS,
+  MAX_CHUNK_SIZE,
+  MIN_CHUNK_SIZE,
+  SectionName,
+} from "../format/rafs/layout.js";
 import { plainTarHeader } from "../format/tar/header.js";
 import type { Blob, Chunk, Compressor, Tree } from "../format/tree.js";
 import type { DigestAlgorithm } from "../native/digest.js";
@@ -23,6 +30,14 @@ export interface BlobSettings {
 /** The settings with their defaults filled in, or a refusal of those that the format cannot express. */
 export function blobSettings(given: { [K in keyof BlobSettings]?: BlobSettings[K] | undefined }): BlobSettings {
   const { fsVersion = 6, compressor = "zstd", digester = "sha256", chunkSize = 1024 * 1024 } = given;
+  const choices = [
+    [fsVersion, [5, 6]],
+    [compressor, COMPRESSORS],
+    [digester, DIGESTERS],
+  ] as [unknown, readonly unknown[]][];
+  for (const [value, known] of choices) {
+    if (!known.includes(value)) throw new LazuliError("USAGE", `${value} is not one of ${known.join(", ")}`);
+  }
   // The table that gzip chunks need cannot hold a stored size of 16 MiB.
   const largest = compressor === "gzip" ? MAX_CHUNK_SIZE / 2 : MAX_CHUNK_SIZE;
   if (!Number.isInteger(Math.log2(chunkSize)) || chunkSize < MIN_CHUNK_SIZE || chunkSize > largest) {

@@ -5,8 +5,9 @@ import { checkLimit } from "../format/limits.js";
 import { alignUp } from "../format/struct.js";
 import type { Entry } from "../format/tar/reader.js";
 import { type Blob, type Chunk, type Compressor, type Node, PAGE } from "../format/tree.js";
+import { copyShared } from "../native/memory.js";
 import type { EntryStream } from "./decompress.js";
-import { type Batch, DIGEST_SIZE, type EncodedBatch, encodeBatch, frameCount, OUTPUT_SLACK } from "./encode.js";
+import { type Batch, DIGEST_SIZE, type EncodedBatch, encodeBatch, frameSizeFor, OUTPUT_SLACK } from "./encode.js";
 import { runJob, WORKERS } from "./pool.js";
 
 const BATCH_BYTES = 1024 * 1024;
@@ -56,7 +57,7 @@ export class Chunker {
   readonly #zeros: Buffer;
   readonly #capacity: number;
   readonly #spare: Buffers[] = [];
-  readonly #flight: { slots: Slot[]; encoded: Promise<EncodedBatch> | EncodedBatch }[] = [];
+  readonly #flight: { slots: Slot[]; buffers: Buffers; encoded: Promise<EncodedBatch> | EncodedBatch }[] = [];
   #zeroChunk: Chunk | undefined;
   #hasCutZeros = false;
   #slotCount = 0;
@@ -126,7 +127,7 @@ export class Chunker {
     const chunk = Buffer.from(this.#buffers.input, this.#chunkStart, size);
     const from = this.#filled - this.#chunkStart;
     const isKnownHole = typeof piece === "number" && count === chunkSize && this.#hasCutZeros;
-    if (typeof piece !== "number") piece.copy(chunk, from, at, at + count);
+    if (typeof piece !== "number") copyShared(piece.subarray(at), chunk.subarray(from));
     else if (!isKnownHole) chunk.fill(0, from, from + count);
     this.#filled += count;
     if (from + count < size) return count;
@@ -143,35 +144,36 @@ export class Chunker {
 
   #allocate(): Buffers {
     const outputSize = this.#options.compressor ? this.#capacity + OUTPUT_SLACK : 0;
-    return { input: new ArrayBuffer(this.#capacity), output: new ArrayBuffer(outputSize) };
+    return { input: new SharedArrayBuffer(this.#capacity), output: new SharedArrayBuffer(outputSize) };
   }
 
   #submit(inline: boolean): void {
     const slots = this.#slots;
     const sizes = slots.map((slot) => slot.size).filter(Boolean);
     const { compressor } = this.#options;
-    const batch = { ...(this.#buffers as Buffers), sizes, compressor, digester: this.#blob.digester };
-    this.#flight.push({ slots, encoded: inline ? encodeBatch(batch) : runJob("encodeBatch", batch) });
+    const buffers = this.#buffers as Buffers;
+    const batch = { ...buffers, sizes, compressor, digester: this.#blob.digester };
+    this.#flight.push({ slots, buffers, encoded: inline ? encodeBatch(batch) : runJob("encodeBatch", batch) });
     this.#buffers = undefined;
     this.#slots = [];
     this.#filled = this.#chunkStart = 0;
   }
 
   async *#settleOldest(): AsyncGenerator<FreshChunk[]> {
-    const [{ slots, encoded }] = this.#flight.splice(0, 1);
-    const batch = await encoded;
-    yield this.#settle(slots, batch);
-    this.#spare.push({ input: batch.input, output: batch.output });
+    const [{ slots, buffers, encoded }] = this.#flight.splice(0, 1);
+    yield this.#settle(slots, await encoded, buffers.output);
+    this.#spare.push(buffers);
   }
 
-  #settle(slots: Slot[], batch: EncodedBatch): FreshChunk[] {
+  #settle(slots: Slot[], batch: EncodedBatch, output: SharedArrayBuffer): FreshChunk[] {
     const digests = Buffer.from(batch.digests.buffer);
+    const frameSize = frameSizeFor(this.#options.compressor);
     const fresh: FreshChunk[] = [];
     let [i, storedAt, frame] = [0, 0, 0];
     for (const { file, position, size, isZeros, tarOffset } of slots) {
       let chunk = this.#zeroChunk;
       if (size > 0) {
-        const [storedSize, frameEnd] = [batch.storedSizes[i], frame + frameCount(size)];
+        const [storedSize, frameEnd] = [batch.storedSizes[i], frame + Math.ceil(size / frameSize)];
         const digest = digests.subarray(i * DIGEST_SIZE, ++i * DIGEST_SIZE);
         const key = digest.toString("latin1");
         chunk = this.#known.get(key) ?? this.#options.dictionary?.get(key);
@@ -180,7 +182,7 @@ export class Chunker {
           this.#known.set(key, chunk);
           fresh.push({
             chunk,
-            stored: Buffer.from(batch.output, storedAt, storedSize),
+            stored: Buffer.from(output, storedAt, storedSize),
             frameStoredSizes: batch.frameStoredSizes.subarray(frame, frameEnd),
             frameDigests: batch.frameDigests.subarray(frame * DIGEST_SIZE, frameEnd * DIGEST_SIZE),
             tarOffset,

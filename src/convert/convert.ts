@@ -21,6 +21,7 @@ function checkOptions(options: ConvertOptions): void {
   const clashes = [
     [options.allPlatforms && options.platform, "--platform and --all-platforms"],
     [options.ociRef && options.fsVersion === 5, "--oci-ref and --fs-version 5"],
+    [options.ociRef && (options.chunkSize ?? 0) > 2 ** 23, "--oci-ref and a chunk size over 8M"],
     [options.ociRef && options.chunkDict, "--oci-ref and --chunk-dict"],
   ];
   const clash = clashes.find(([happens]) => happens);

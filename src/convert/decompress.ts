@@ -2,6 +2,7 @@
 import { LazuliError } from "../errors.js";
 import { isTarHeader, TAR_BLOCK } from "../format/tar/header.js";
 import { type Piece, TarReader } from "../format/tar/reader.js";
+import { droppedBuffer } from "../native/memory.js";
 import { Inflater } from "../native/zlib.js";
 import { ZstdDecoder } from "../native/zstd-stream.js";
 
@@ -41,6 +42,7 @@ export class Input {
         const next = await this.#source.next();
         if (next.done) break;
         this.#spill = next.value;
+        droppedBuffer(next.value.length);
       }
       const count = this.#spill.copy(this.#store, this.#end);
       this.#spill = this.#spill.subarray(count);

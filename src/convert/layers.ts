@@ -41,7 +41,8 @@ function groupLayers(layers: Descriptor[], room: number, { ociRef }: ConvertOpti
 }
 
 function inLayer(layer: Descriptor, cause: unknown): unknown {
-  if (!(cause instanceof LazuliError) || hasCode(cause, "HOST") || cause instanceof NotIndexable) return cause;
+  const isLayersFault = hasCode(cause, "MALFORMED", "DIGEST_MISMATCH", "LIMIT", "UNSUPPORTED");
+  if (!(cause instanceof LazuliError && isLayersFault)) return cause;
   const message = cause.message.includes(layer.digest) ? cause.message : `layer ${layer.digest}: ${cause.message}`;
   return new LazuliError(cause.code, message, { remedy: cause.remedy, cause });
 }
@@ -67,8 +68,12 @@ async function build(conversion: Conversion, layers: Descriptor[], signal: Abort
   const store: StoreBlob = (content) => target.writeBlob(content);
   try {
     if (options.ociRef) {
+      // A head start for `keepOriginalLayers`, which tries again and reports any failure.
+      const copied = current.mediaType.endsWith("gzip") && target.copyBlob(source, current).catch(() => {});
       try {
-        return await buildZranBlob(download(current), settings, store, current.digest);
+        const built = await buildZranBlob(download(current), settings, store, current.digest);
+        await copied;
+        return built;
       } catch (error) {
         if (!(error instanceof NotIndexable)) throw error;
         conversion.note(`layer ${current.digest} was converted in full, not indexed: ${describeError(error)}`);

@@ -1,15 +1,17 @@
 // Chooses the access points of a gzip layer while it is inflated, and learns how much input each part of it needs.
 import { WINDOW_SIZE } from "../native/zlib.js";
 import type { OnBlock } from "./decompress.js";
-import { FRAME_SIZE } from "./encode.js";
+import { ZRAN_FRAME_SIZE } from "./encode.js";
 import { runJob } from "./pool.js";
 import type { SparseWindow } from "./zran-window.js";
 
-/** A block becomes an access point once so much input, or so much output, has gone by since the last. */
-const SPAN = { input: 96 * 1024, output: 1024 * 1024 };
+/** Points are as dense as keeps their windows to this share of the layer, which leaves room under 3% for the rest. */
+const WINDOW_SHARE = 0.015;
+/** The input between two points, at least and at most; and the output after which one is due in any case. */
+const SPAN = { least: 64 * 1024, most: 384 * 1024, output: 2 * 1024 * 1024 };
 /** Enough input for a frame of output, even if it is stored raw. */
-const AHEAD = FRAME_SIZE + 4096;
-const WINDOWS_IN_FLIGHT = 64;
+const AHEAD = ZRAN_FRAME_SIZE + 4096;
+const WINDOWS_IN_FLIGHT = 16;
 
 /** The start of a deflate block. */
 export interface AccessPoint {
@@ -41,6 +43,8 @@ export class AccessPoints {
   readonly #blocks = { inOffset: [] as number[], outOffset: [] as number[] };
   #last = { inOffset: Number.NEGATIVE_INFINITY, outOffset: 0 };
   #layerSize = 0;
+  /** A running mean. It always lags by `WINDOWS_IN_FLIGHT`, so timing cannot change which points are chosen. */
+  #windowBytes = 2048;
 
   readonly onBlock: OnBlock = async (inflater, input, bits, outOffset) => {
     const inOffset = input.offset;
@@ -49,7 +53,8 @@ export class AccessPoints {
       this.#blocks.inOffset.push(inOffset);
       this.#blocks.outOffset.push(outOffset);
     }
-    if (inOffset - this.#last.inOffset < SPAN.input && outOffset - this.#last.outOffset < SPAN.output) return;
+    const span = Math.min(SPAN.most, Math.max(SPAN.least, this.#windowBytes / WINDOW_SHARE));
+    if (inOffset - this.#last.inOffset < span && outOffset - this.#last.outOffset < SPAN.output) return;
     const point = { inOffset, bits, byte: bits > 0 ? input.previousByte : 0, outOffset };
     this.#last = point;
     const following = (await input.fill(AHEAD)).subarray(0, AHEAD);
@@ -67,6 +72,10 @@ export class AccessPoints {
   async finish(layerSize: number): Promise<void> {
     this.#layerSize = layerSize;
     await this.#collect(0);
+  }
+
+  get all(): readonly AccessPoint[] {
+    return this.#points;
   }
 
   /** The last point from which the output at `outOffset` can be reached. */
@@ -91,7 +100,9 @@ export class AccessPoints {
 
   async #collect(leave: number): Promise<void> {
     for (const { point, window } of this.#pending.splice(0, this.#pending.length - leave)) {
-      this.#points.push({ ...point, window: await window });
+      const found = await window;
+      this.#points.push({ ...point, window: found });
+      this.#windowBytes += (found.frame.length - this.#windowBytes) / 8;
     }
   }
 }

@@ -2,7 +2,7 @@
 import { once } from "../native/library.js";
 import { Inflater, WINDOW_SIZE } from "../native/zlib.js";
 import { zstdCompress } from "../native/zstd.js";
-import { FRAME_SIZE } from "./encode.js";
+import { ZRAN_FRAME_SIZE } from "./encode.js";
 
 const WINDOW_LEVEL = 3;
 const MARK_STEP = 8192;
@@ -31,7 +31,7 @@ const tools = once(() => ({
   low: Buffer.alloc(WINDOW_SIZE).map((_, at) => at & 0xff) as Buffer,
   high: Buffer.alloc(WINDOW_SIZE).map((_, at) => (at >> 8) | (~at & 0x80)) as Buffer,
   inflater: new Inflater(),
-  outputs: [Buffer.alloc(Math.max(FRAME_SIZE, WINDOW_SIZE)), Buffer.alloc(WINDOW_SIZE)],
+  outputs: [Buffer.alloc(Math.max(ZRAN_FRAME_SIZE, WINDOW_SIZE)), Buffer.alloc(WINDOW_SIZE)],
 }));
 
 /** Inflates until `output` is full, `ahead` runs out or the member ends. */

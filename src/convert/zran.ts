@@ -4,7 +4,7 @@ import { createHash } from "node:crypto";
 import { LazuliError } from "../errors.js";
 import { Codec, ExtentTableBuilder } from "../format/extents.js";
 import type { Section } from "../format/head.js";
-import { asIs, BlobTail, FRAMED_FEATURES, type Packed, packed } from "../format/rafs/blob-tail.js";
+import { BlobTail, FRAMED_FEATURES, type Packed, packed } from "../format/rafs/blob-tail.js";
 import {
   BlobFeature,
   ChunkInfoFlag,
@@ -13,6 +13,7 @@ import {
   SectionName,
   ZranContext,
 } from "../format/rafs/layout.js";
+import { struct, u32 } from "../format/struct.js";
 import { TAR_BLOCK } from "../format/tar/header.js";
 import { type Chunk, PAGE } from "../format/tree.js";
 import { WINDOW_SIZE } from "../native/zlib.js";
@@ -21,11 +22,14 @@ import { digestHex } from "../oci/reference.js";
 import { type BlobOptions, type BuiltBlob, emptyBlob, inlinedBootstrap, layerTrees, type StoreBlob } from "./blob.js";
 import { Chunker } from "./chunker.js";
 import { compressionOf, Input, readLayer } from "./decompress.js";
-import { DIGEST_SIZE, FRAME_SIZE } from "./encode.js";
+import { DIGEST_SIZE, ZRAN_FRAME_SIZE } from "./encode.js";
 import { type AccessPoint, AccessPoints, firstByte } from "./zran-points.js";
 
 /** Nydus opens a context once so much input is consumed, or when the next chunk could pass so much output. */
 const CONTEXT = { input: 512 * 1024, output: 2 * 1024 * 1024 };
+
+const SkippableFrame = struct({ magic: u32, size: u32 });
+const SKIPPABLE_MAGIC = 0x184d2a50;
 
 const FEATURES = FRAMED_FEATURES | BlobFeature.chunkInfoV2 | BlobFeature.zran | BlobFeature.separate;
 
@@ -55,7 +59,7 @@ function checkSpan({ point, end }: Span<unknown>, inputEnd: number): void {
   }
 }
 
-/** Nydus's table: entries, contexts, windows. It also gives each chunk the input that went by while it was made. */
+/** The entries and contexts of Nydus's table. It also gives each chunk the input that went by while it was made. */
 function chunkInfoTable(chunks: Located[], points: AccessPoints, chunkSize: number) {
   const contexts: Span<Located>[] = [];
   for (const located of chunks) {
@@ -101,53 +105,69 @@ function chunkInfoTable(chunks: Located[], points: AccessPoints, chunkSize: numb
       });
     }
   }
-  const windows = contexts.map(({ point }) => point.window).filter(({ size }) => size > 0);
-  return { table: packTable(fixed, windows), contextCount: contexts.length };
+  return { fixed, opening: new Set(contexts.map(({ point }) => point)) };
 }
 
-/** Joins frames, as zstd allows, so that the windows of a large layer are never all in memory uncompressed. */
-function packTable(fixed: Buffer, windows: AccessPoint["window"][]): Packed {
-  const hash = createHash("sha256").update(fixed);
+/**
+ * Nydus's table as a run of zstd frames, which holds every window once: those of points that open no context lie in
+ * skippable frames, where only Lazuli looks. Returns also where each point's frame is.
+ */
+function packTable(fixed: Buffer, points: readonly AccessPoint[], opening: Set<AccessPoint>) {
+  const parts: Uint8Array[] = [];
+  const hash = createHash("sha256");
+  let [storedSize, size] = [0, 0];
+  const add = (stored: Uint8Array, plain?: Buffer) => {
+    parts.push(stored);
+    storedSize += stored.length;
+    size += plain?.length ?? 0;
+    if (plain) hash.update(plain);
+  };
+  add(zstdCompress(fixed, 3), fixed);
   const room = Buffer.alloc(WINDOW_SIZE);
-  const plain = (frame: Uint8Array) => room.subarray(0, zstdDecompress(frame, room));
-  for (const { frame } of windows) hash.update(plain(frame));
-  const stored = Buffer.concat([zstdCompress(fixed, 3), ...windows.map(({ frame }) => frame)]);
-  const size = windows.reduce((sum, window) => sum + window.size, fixed.length);
-  if (stored.length < size) return { stored, compressor: "zstd", size, sha256: hash.digest() };
-  return asIs(Buffer.concat([fixed, ...windows.map(({ frame }) => Buffer.from(plain(frame)))]));
+  const windowOffsets = new Map<AccessPoint, number>();
+  for (const point of points) {
+    const { frame } = point.window;
+    const isHidden = frame.length > 0 && !opening.has(point);
+    if (isHidden) add(SkippableFrame.encode({ magic: SKIPPABLE_MAGIC, size: frame.length }));
+    windowOffsets.set(point, storedSize);
+    if (frame.length > 0) add(frame, isHidden ? undefined : room.subarray(0, zstdDecompress(frame, room)));
+  }
+  if (storedSize >= size) {
+    // Nydus refuses a table that grew by being compressed.
+    const filler = Buffer.alloc(storedSize + PAGE);
+    add(zstdCompress(filler, 3), filler);
+  }
+  const table: Packed = { stored: Buffer.concat(parts), compressor: "zstd", size, sha256: hash.digest() };
+  return { table, windowOffsets };
 }
 
-/** Lazuli's table, and the windows that it expects at `windowsOffset` of the meta blob. */
-function extentTable(chunks: Located[], points: AccessPoints, windowsOffset: number) {
+function extentTable(chunks: Located[], points: AccessPoints, windowOffsets: Map<AccessPoint, number>) {
   const table = new ExtentTableBuilder();
-  const windows: Uint8Array[] = [];
-  let windowOffset = windowsOffset;
   let unit: Span<Parameters<ExtentTableBuilder["addExtent"]>> | undefined;
   const close = () => {
     if (!unit) return;
     const { point, end, items } = unit;
     const [storedOffset, windowSize] = [firstByte(point), point.window.frame.length];
     const [storedSize, size] = [points.inputFor(end) - storedOffset, end - point.outOffset];
+    const windowOffset = windowOffsets.get(point) as number;
     table.addUnit({ codec: Codec.zran, storedOffset, storedSize, size, bits: point.bits, windowOffset, windowSize });
     for (const extent of items) table.addExtent(...extent);
-    windows.push(point.window.frame);
-    windowOffset += windowSize;
   };
   for (const { chunk, tarOffset, frameDigests } of chunks) {
-    for (let at = 0, digestAt = 0; at < chunk.size; at += FRAME_SIZE, digestAt += DIGEST_SIZE) {
+    for (let at = 0, digestAt = 0; at < chunk.size; at += ZRAN_FRAME_SIZE, digestAt += DIGEST_SIZE) {
       const point = points.before(tarOffset + at);
       if (point !== unit?.point) {
         close();
         unit = { point, end: 0, items: [] };
       }
-      const size = Math.min(FRAME_SIZE, chunk.size - at);
+      const size = Math.min(ZRAN_FRAME_SIZE, chunk.size - at);
       const digest = frameDigests.subarray(digestAt, digestAt + DIGEST_SIZE);
       unit.items.push([chunk.deviceOffset + at, size, digest, tarOffset + at - point.outOffset]);
       unit.end = tarOffset + at + size;
     }
   }
   close();
-  return { table: table.finish("sha256"), windows: Buffer.concat(windows) };
+  return table.finish("sha256");
 }
 
 async function* hashing(layer: AsyncIterable<Buffer>, hash: { update(bytes: Buffer): unknown }) {
@@ -191,11 +211,11 @@ export async function buildZranBlob(
   const tail = new BlobTail();
   let index: Section | undefined;
   if (chunks.length > 0) {
-    const nydus = chunkInfoTable(chunks, points, options.chunkSize);
-    tail.addChunkInfo(blob, nydus.table, nydus.contextCount);
-    const { table, windows } = extentTable(chunks, points, tail.offset);
-    tail.add(SectionName.windows, asIs(windows));
-    index = tail.addIndex(table);
+    const { fixed, opening } = chunkInfoTable(chunks, points, options.chunkSize);
+    // The table starts the meta blob, so its offsets are the blob's.
+    const { table, windowOffsets } = packTable(fixed, points.all, opening);
+    tail.addChunkInfo(blob, table, opening.size);
+    index = tail.addIndex(extentTable(chunks, points, windowOffsets));
   }
   const trees = layerTrees(chunker, blob, options);
   const inlined = inlinedBootstrap(blob, trees, options);

@@ -2,6 +2,7 @@
 import { LazuliError } from "../errors.js";
 import { checkLimit } from "./limits.js";
 import { findNode, follow, pathNames } from "./paths.js";
+import { xattrAreaSize } from "./rafs/inode-data.js";
 import { MAX_NAME_BYTES, MAX_TARGET_BYTES, xattrPrefix } from "./rafs/layout.js";
 import type { Entry } from "./tar/reader.js";
 import { type ByteString, fromByteString, type Node, S_IFDIR, S_IFLNK, S_IFMT, S_IFREG } from "./tree.js";
@@ -58,6 +59,8 @@ function setAttributes(node: LayerNode, entry: Entry): void {
   for (const [name, value] of entry.xattrs ?? []) {
     if (keepsXattr(name, type)) node.xattrs = (node.xattrs ?? new Map()).set(name, value);
   }
+  // Refused here, where the layer can be named, rather than when the bootstrap is written.
+  xattrAreaSize(node.xattrs);
 }
 
 export class LayerBuilder {

@@ -41,3 +41,16 @@ export function zstdCompress(
   const { context, compress } = encoder();
   return output.subarray(0, zstdResult(compress(context, output, output.length, input, input.length, level)));
 }
+
+/** `ZSTD_cParameter`. */
+const PARAMETERS = { level: 100, hashLog: 102, minMatch: 105 } as const;
+
+/** As `zstdCompress`, with parameters that no level has. The function returns the frame's size. */
+export function zstdTuned(parameters: Record<keyof typeof PARAMETERS, number>) {
+  const context = libzstd().func("void *ZSTD_createCCtx()")();
+  const set = libzstd().func("intptr_t ZSTD_CCtx_setParameter(void *, int, int)");
+  const compress = libzstd().func("intptr_t ZSTD_compress2(void *, void *, size_t, const void *, size_t)");
+  for (const [name, id] of Object.entries(PARAMETERS)) zstdResult(set(context, id, parameters[name as "level"]));
+  return (input: Uint8Array, output: Uint8Array) =>
+    zstdResult(compress(context, output, output.length, input, input.length));
+}

@@ -305,6 +305,4 @@ export const SectionName = {
   toc: "rafs.blob.toc",
   /** Lazuli's extent table. */
   index: "lazuli.index",
-  /** The ZRAN windows of Lazuli's extent table. */
-  windows: "lazuli.windows",
 } as const;
