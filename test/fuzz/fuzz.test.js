@@ -1,9 +1,7 @@
-// Feeds mutated inputs to every parser. A fixed count of cases runs in the suite; for more:
-//
-//   npm run fuzz                                     ten minutes for each parser
-//   FUZZ_SECONDS=30 FUZZ_ONLY=tar npm run fuzz       FUZZ_SEED repeats a run
+// Feeds mutated inputs to every parser. README.md says how to run it for longer.
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
+import { setImmediate } from "node:timers/promises";
 import { LazuliError } from "#src/errors.js";
 import { removeDir, tempDir } from "#tools/testbed/scratch.js";
 import { unpackFixtures } from "../foreign/fixtures.js";
@@ -61,6 +59,8 @@ for (const [name, { seeds, run, text = false }] of targets) {
     let [cases, refused] = [0, 0];
     for (; cases < SHORT_RUN_CASES || Date.now() < deadline; cases++) {
       const which = `case ${cases} of FUZZ_SEED=${seed}`;
+      // The buffers that BLAKE3 returns are freed only between turns of the event loop.
+      if (cases % 100 === 0) await setImmediate();
       const before = process.cpuUsage();
       try {
         await run(mutate(starts[random(starts.length)], text, random));
