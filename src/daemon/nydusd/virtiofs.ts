@@ -3,7 +3,7 @@ import { serveImage } from "../../image/open.js";
 import type { Log } from "../../log.js";
 import { CombinedFileSystem } from "../../mount/fuse/combined.js";
 import { fuseHandler } from "../../mount/fuse/handler.js";
-import { imageFileSystem } from "../../mount/fuse/image.js";
+import { guestFileSystem } from "../../mount/virtio/image.js";
 import { type DeviceServer, serveDevice } from "../../mount/virtio/server.js";
 import type { Transport } from "./transport.js";
 
@@ -16,7 +16,7 @@ export function virtiofsTransport(socket: string, log: Log): Transport {
       const image = await serveImage(spec, log);
       try {
         await makeRoom();
-        combined.attach(path, imageFileSystem(image));
+        combined.attach(path, guestFileSystem(image));
       } catch (error) {
         await image.close();
         throw error;

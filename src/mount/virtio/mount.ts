@@ -2,7 +2,8 @@ import { serveImage } from "../../image/open.js";
 import type { ImageSpec, ImageStats } from "../../image/types.js";
 import type { Log } from "../../log.js";
 import type { AccessOptions } from "../../oci/types.js";
-import { imageHandler } from "../fuse/image.js";
+import { fuseHandler } from "../fuse/handler.js";
+import { guestFileSystem } from "./image.js";
 import { type DeviceServer, serveDevice } from "./server.js";
 
 export interface VirtiofsMount {
@@ -25,7 +26,7 @@ export async function mountVirtiofs(
   const image = await serveImage(spec, log);
   let server: DeviceServer;
   try {
-    server = serveDevice(socket, () => imageHandler(image, { log }), log);
+    server = serveDevice(socket, () => fuseHandler(guestFileSystem(image), { log }), log);
   } catch (error) {
     await image.close();
     throw error;
