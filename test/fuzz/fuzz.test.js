@@ -3,8 +3,10 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { setImmediate } from "node:timers/promises";
 import { LazuliError } from "#src/errors.js";
+import { seeded } from "#tools/testbed/random.js";
 import { removeDir, tempDir } from "#tools/testbed/scratch.js";
 import { unpackFixtures } from "../foreign/fixtures.js";
+import { servingTargets } from "./serving-targets.js";
 import { fuzzTargets } from "./targets.js";
 
 const seconds = Number(process.env.FUZZ_SECONDS ?? 0);
@@ -16,16 +18,6 @@ const MOST_MEMORY_KIB = 600 * 1024;
 
 const NUMBERS = [0, 1, 2, 12, 255, 256, 4095, 4096, 4097, 65535, 2 ** 24, 2 ** 31 - 1, 2 ** 31, 2 ** 32 - 1];
 const WORDS = ["0", "9", "-", "7777777", "1e99", "null", "[]", "{}", '"', "..", "/", ".wh.", "\n", "\0", "1", "2", "5"];
-
-/** A xorshift generator of whole numbers below its argument. */
-function generator(state) {
-  return (below) => {
-    state ^= state << 13;
-    state ^= state >>> 17;
-    state ^= state << 5;
-    return (state >>> 0) % below;
-  };
-}
 
 /** Most of a bootstrap or a tar is padding, so changes go near the bytes that are in use. */
 function mutate({ bytes: original, used }, isText, random) {
@@ -47,15 +39,16 @@ function mutate({ bytes: original, used }, isText, random) {
 
 const dir = tempDir();
 after(() => removeDir(dir));
-const targets = Object.entries(await fuzzTargets(unpackFixtures(dir)));
+const targets = Object.entries({ ...(await fuzzTargets(unpackFixtures(dir))), ...(await servingTargets(dir)) });
 
 for (const [name, { seeds, run, text = false }] of targets) {
   if (process.env.FUZZ_ONLY && !process.env.FUZZ_ONLY.split(",").includes(name)) continue;
   test(`${name} accepts or refuses damaged input, within bounds`, async (t) => {
     for (const bytes of seeds) await run(Buffer.from(bytes));
     const starts = seeds.map((bytes) => ({ bytes, used: [...bytes.keys()].filter((at) => bytes[at] !== 0) }));
-    const random = generator(seed);
+    const random = seeded(seed);
     const deadline = Date.now() + seconds * 1000;
+    const start = process.cpuUsage();
     let [cases, refused] = [0, 0];
     for (; cases < SHORT_RUN_CASES || Date.now() < deadline; cases++) {
       const which = `case ${cases} of FUZZ_SEED=${seed}`;
@@ -72,6 +65,7 @@ for (const [name, { seeds, run, text = false }] of targets) {
       assert.ok(process.resourceUsage().maxRSS < MOST_MEMORY_KIB, `${which} took too much memory`);
     }
     assert.ok(refused > 0 && refused < cases, `${refused} of ${cases} cases were refused`);
-    t.diagnostic(`${cases} cases, ${refused} refused, seed ${seed}`);
+    const { user, system } = process.cpuUsage(start);
+    t.diagnostic(`${cases} cases, ${refused} refused, ${((user + system) / 1e6).toFixed(1)} s of CPU, seed ${seed}`);
   });
 }

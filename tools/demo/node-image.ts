@@ -2,12 +2,7 @@
 import { existsSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
-import { promisify } from "node:util";
-import { gzip } from "node:zlib";
-import { ociDigest } from "#src/native/digest.js";
-import { makeDocument } from "#src/oci/manifest.js";
-import { MEDIA } from "#src/oci/media.js";
-import { hostPlatform } from "#src/oci/platform.js";
+import { putPlainImage } from "../testbed/plain-image.js";
 import { run } from "../testbed/process.js";
 import type { Registry } from "../testbed/registry.js";
 
@@ -39,17 +34,5 @@ export async function putNodeImage(registry: Registry, dir: string): Promise<{ d
     "/",
     ...[...PROGRAM_FILES, ...extras].map((path) => `.${path}`),
   ]);
-  const tar = await readFile(file);
-  const packed = await promisify(gzip)(tar, { chunkSize: 1 << 20 });
-
-  const layer = { mediaType: MEDIA.ociLayerGzip, digest: registry.putBlob("node", packed), size: packed.length };
-  const config = makeDocument(MEDIA.ociConfig, {
-    ...hostPlatform(),
-    config: { Cmd: [process.execPath, "-v"] },
-    rootfs: { type: "layers", diff_ids: [ociDigest(tar)] },
-  });
-  registry.putBlob("node", config.bytes);
-  const manifest = { schemaVersion: 2, mediaType: MEDIA.ociManifest, config: config.descriptor, layers: [layer] };
-  registry.putManifest("node", "latest", MEDIA.ociManifest, makeDocument(MEDIA.ociManifest, manifest).bytes);
-  return layer;
+  return putPlainImage(registry, "node", await readFile(file), [process.execPath, "-v"]);
 }
