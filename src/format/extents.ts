@@ -178,6 +178,7 @@ function validate(table: ExtentTable): ExtentTable {
     }
     end = extents.deviceOffset[i] + extents.size[i];
   }
+  checkLimit("deviceBytes", end, "bytes in a blob once decompressed");
   if (unit !== units.size.length - 1) throw malformed("a unit has no extent");
   return table;
 }

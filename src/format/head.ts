@@ -111,5 +111,7 @@ export function decodeHead(bytes: Buffer): Head {
   checkLimit("metadataBytes", bootstrap.size, "bytes in the bootstrap");
   checkLimit("layers", devices.length, "blobs in the image");
   for (const device of devices) checkSection(device.index, `the index of ${device.blob}`);
+  const tableBytes = devices.reduce((sum, { index }) => sum + index.size, 0);
+  checkLimit("metadataBytes", tableBytes, "bytes in the tables of the image's blobs");
   return head;
 }

@@ -20,15 +20,17 @@ export const LIMITS = {
   /** The PAX or GNU headers of one tar entry. */
   tarHeaderBytes: 8 * MiB,
   fileBytes: 1024 * GiB,
-  /** A bootstrap, or a table of contents that stands for one, once decompressed. */
+  /** A bootstrap or what stands for one, and all the tables of an image's blobs, once decompressed. */
   metadataBytes: 2 * GiB - 1,
   /** The tables of contents of all of an eStargz image's layers, as JSON. */
   tocBytes: 384 * MiB,
+  /** One blob, decompressed. Its sparse cache file must fit ext4, or the refusal would pass for a full disk. */
+  deviceBytes: 8 * 1024 * GiB,
   /** Extents in one blob. */
   extents: 2 ** 24,
   /** The stored bytes, and the decoded bytes, of one chunk, batch or gzip span. */
   unitBytes: 32 * MiB,
-  /** The pages of a start-up pack, decompressed. */
+  /** A start-up pack, stored or decompressed. */
   packBytes: 2 * GiB,
 } as const;
 

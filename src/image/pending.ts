@@ -7,6 +7,8 @@ export class Pending {
 
   constructor(ready: Promise<unknown>) {
     this.ready = ready;
+    // Background work may drop it, and a rejection that nobody handles would end the server.
+    ready.catch(() => {});
   }
 }
 

@@ -57,6 +57,8 @@ export interface RangeOptions {
   signal?: AbortSignal;
   /** Nobody waits for these bytes: give up at the first failure rather than retry. */
   background?: boolean;
+  /** While it holds, a refusal is taken as trouble that will pass, even from a server that has never given us data. */
+  patient?: () => boolean;
 }
 
 /** Blobs by range. Nothing here checks a range against a digest; readers do. */

@@ -121,7 +121,7 @@ describe("the cache", { timeout: 90_000 }, () => {
 
   test("unrelated images fetch a file that they share once", async (t) => {
     const bed = await testBed(t);
-    const shared = noise(5 * MiB);
+    const shared = noise(Number(process.env.SHARED_FILE_MIB ?? 5) * MiB);
     const one = await bed.push("one", { before: "1", shared });
     const other = await bed.push("other", { a: noise(9000, "a"), elsewhere: shared });
     await readOnce(bed, one, "shared");

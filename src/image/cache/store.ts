@@ -16,6 +16,10 @@ const IN_MEMORY = 3;
 /** What all stores together hold in memory, oldest first. It has room for the largest read of the largest units. */
 const overflow = { size: 0, limit: 72 * 2 ** 20, drops: new Map<Buffer, () => void>() };
 
+/** What holding one more buffer costs beside its bytes. */
+const OVERHEAD = 512;
+const ZEROS = Buffer.alloc(PAGE);
+
 let scratch = Buffer.alloc(0);
 
 function scratchOf(size: number): Buffer {
@@ -69,8 +73,13 @@ export class Store {
     if (this.#states[extent] === ABSENT && !(readSync(files.map, mark, 0, 1, extent) && mark[0] === WRITTEN)) {
       return false;
     }
-    const bytes = scratchOf(table.extents.size[extent]);
-    const right = this.#entry.readData(table.extents.deviceOffset[extent], bytes) && matches(table, extent, bytes);
+    // The padding counts too: a mapping shows it after the end of a file.
+    const [offset, size] = [table.extents.deviceOffset[extent], table.extents.size[extent]];
+    const padded = scratchOf(paddedEnd(table, extent) - offset);
+    const right =
+      this.#entry.readData(offset, padded) &&
+      ZEROS.compare(padded, size, padded.length, 0, padded.length - size) === 0 &&
+      matches(table, extent, padded.subarray(0, size));
     this.#states[extent] = right ? CHECKED : ABSENT;
     return right;
   }
@@ -115,7 +124,7 @@ export class Store {
     this.#memory.set(extent, copy);
     this.#states[extent] = IN_MEMORY;
     overflow.drops.set(copy, () => this.#forget(extent));
-    overflow.size += copy.length;
+    overflow.size += copy.length + OVERHEAD;
     for (const drop of overflow.drops.values()) {
       if (overflow.size <= overflow.limit) break;
       drop();
@@ -128,7 +137,7 @@ export class Store {
     this.#memory.delete(extent);
     this.#states[extent] = ABSENT;
     overflow.drops.delete(bytes);
-    overflow.size -= bytes.length;
+    overflow.size -= bytes.length + OVERHEAD;
   }
 
   /**

@@ -23,6 +23,8 @@ export async function untilIntact<T>(fetch: () => Promise<T>): Promise<T> {
 export class Remote<Source extends BlobSource = BlobSource> implements BlobSource {
   readonly link: Link;
   readonly counts = { fetchedBytes: 0, requests: 0, failedFetches: 0 };
+  /** Set once programs may depend on the image. A new server, or new credentials, must then not give up sooner. */
+  inService = false;
   readonly #closing = new AbortController();
   readonly #replaced: Source[] = [];
   #source: Source;
@@ -69,8 +71,9 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
       this.counts.fetchedBytes += bytes.length;
       onData(bytes);
     };
+    const defaults = { signal: this.signal, patient: () => this.inService };
     try {
-      await this.link.read(this.#source, { blob, offset, length }, count, { signal: this.signal, ...options });
+      await this.link.read(this.#source, { blob, offset, length }, count, { ...defaults, ...options });
     } catch (error) {
       if (!this.signal.aborted) this.counts.failedFetches++;
       throw error;

@@ -1,6 +1,7 @@
 // Reads a start-up pack in one request, handing on each piece as soon as it is decoded and checked.
 import { hasCode, LazuliError } from "../../errors.js";
 import { PACK_ANNOTATION, parseSection, unpackSection } from "../../format/head.js";
+import { checkLimit } from "../../format/limits.js";
 import { decodePageList, type PageList, PIECE_BYTES, pieceSize } from "../../format/pack.js";
 import { digest } from "../../native/digest.js";
 import { ZstdDecoder } from "../../native/zstd-stream.js";
@@ -60,6 +61,7 @@ class Arrivals {
 /** It decodes on another thread, so that this one can serve the pages that have come. */
 export async function streamPack(source: BlobSource, layer: Descriptor, { onList, onPiece }: PackListener) {
   const section = parseSection(layer.annotations?.[PACK_ANNOTATION] ?? "", "the start-up pack");
+  checkLimit("packBytes", layer.size, "stored bytes in the start-up pack");
   const arrivals = new Arrivals(source, layer.digest, section.offset, layer.size - section.offset);
   let piece = 0;
   const damaged = (cause?: unknown) =>

@@ -86,7 +86,7 @@ export abstract class HttpBlobs implements BlobSource {
       const headers = whole && next === 0 ? {} : { range: `bytes=${next}-${end - 1}` };
       const reply = await this.#request(way, digest, { headers, stallMs, signal: options?.signal });
       let at = startOf(reply, next, end, whole);
-      if (at < 0) throw await this.#refusal(way, reply, digest, end, whole, failures);
+      if (at < 0) throw await this.#refusal(way, reply, digest, end, whole, failures, options?.patient?.());
       this.#served = true;
       this.#servedRange ||= reply.status === 206;
       await reply.read((piece) => {
@@ -134,7 +134,7 @@ export abstract class HttpBlobs implements BlobSource {
         .run((way) => work(way, attempt))
         .catch((error) => {
           // A rotated password may reach the registry before it reaches us.
-          if (!this.#served || !hasCode(error, "DENIED")) throw error;
+          if (!(this.#served || options?.patient?.()) || !hasCode(error, "DENIED")) throw error;
           throw new Transient(error.message, { code: "DENIED", remedy: error.remedy });
         }),
     );
@@ -166,14 +166,23 @@ export abstract class HttpBlobs implements BlobSource {
   }
 
   /** Why `reply` does not carry the bytes up to `end` that were asked for. */
-  async #refusal({ host }: Way, reply: Reply, digest: string, end: number, whole: boolean, failures: number) {
+  async #refusal(
+    { host }: Way,
+    reply: Reply,
+    digest: string,
+    end: number,
+    whole: boolean,
+    failures: number,
+    patient = false,
+  ) {
     const what = `the blob ${digest} of ${this.name}`;
     const { status, headers, url } = reply;
     if (!reply.ok && status !== 416) {
       const error = await host.failure(reply, what);
       const expiredOnArrival = url.origin !== host.url.origin && status !== 404 && failures < 3;
       // A gateway whose registry is away answers 404 too, but not in JSON or XML.
-      const gateway = this.#served && status === 404 && /^text\/(html|plain)/.test(headers["content-type"] ?? "");
+      const gateway =
+        (this.#served || patient) && status === 404 && /^text\/(html|plain)/.test(headers["content-type"] ?? "");
       return error instanceof Transient || !(expiredOnArrival || gateway) ? error : new Transient(error.message);
     }
     await reply.discard();
@@ -188,7 +197,7 @@ export abstract class HttpBlobs implements BlobSource {
     }
     const message = `${url.host} answered a range request with ${status}, not 206`;
     const remedy = "Use a registry or mirror that serves ranges.";
-    if (settled && !this.#servedRange) return new LazuliError("UNSUPPORTED", message, { remedy });
+    if (settled && !this.#servedRange && !patient) return new LazuliError("UNSUPPORTED", message, { remedy });
     return new Transient(message, { remedy });
   }
 }
