@@ -33,8 +33,9 @@ export default defineCommand({
     const stopped = new Promise((resolve) => {
       for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, resolve);
     });
-    // This process idles for months and makes little garbage: a young generation that grows only costs memory.
+    // This process idles for months and makes little garbage: a heap that grows only costs memory.
     setFlagsFromString("--semi-space-growth-factor=1");
+    setFlagsFromString("--optimize-for-size");
     const log = jsonLog(values["log-level"] ?? "info", (line) => process.stderr.write(line));
     const { startSnapshotter } = await import("../snapshotter/start.js");
     const snapshotter = await startSnapshotter({
