@@ -109,9 +109,9 @@ export class Node {
     const sandbox = { metadata: { name, uid: name, namespace: "test" }, linux };
     const pod = await this.runtime.call(CRI.runPod, { config: sandbox });
     const remove = async () => {
-      this.#pods.delete(remove);
       await this.runtime.call(CRI.stopPod, pod);
       await this.runtime.call(CRI.removePod, pod);
+      this.#pods.delete(remove);
     };
     this.#pods.add(remove);
     const config = { metadata: { name }, image: { image } };
