@@ -2,6 +2,7 @@ import { execFile } from "node:child_process";
 import { setFlagsFromString } from "node:v8";
 import { describeError, LazuliError } from "../errors.js";
 import { jsonLog, LOG_LEVELS } from "../log.js";
+import { keepHeapSmall } from "../native/memory.js";
 import { DEFAULT_ADDRESS, DEFAULT_CONTAINERD_ADDRESS, DEFAULT_ROOT } from "../snapshotter/defaults.js";
 import { defineCommand } from "./command.js";
 import { mountFlags } from "./mount-flags.js";
@@ -34,7 +35,7 @@ export default defineCommand({
       for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, resolve);
     });
     // This process idles for months and makes little garbage: a heap that grows only costs memory.
-    setFlagsFromString("--semi-space-growth-factor=1");
+    keepHeapSmall();
     setFlagsFromString("--optimize-for-size");
     const log = jsonLog(values["log-level"] ?? "info", (line) => process.stderr.write(line));
     const { startSnapshotter } = await import("../snapshotter/start.js");

@@ -110,7 +110,8 @@ function makeColumns<Row>(types: ColumnTypes<Row>, length: number, from?: Column
 }
 
 function setCell(column: Column, row: number, value: number): void {
-  column[row] = value;
+  // Columns start as zeros, and one that stays so takes no memory.
+  if (value !== 0) column[row] = value;
   if (column[row] !== value || value < 0 || value >= 2 ** 48) throw malformed(`the number ${value} is out of range`);
 }
 

@@ -1,6 +1,7 @@
 import { LazuliError } from "../errors.js";
 import type { BlockSource } from "../format/rafs/view.js";
 import { PAGE } from "../format/tree.js";
+import { retiredBuffer } from "../native/memory.js";
 
 const GENERATION = 1024;
 
@@ -27,7 +28,10 @@ export class Blocks {
       block = Buffer.allocUnsafeSlow(PAGE);
       this.#read(index * PAGE, block);
     }
-    if (this.#young.size === GENERATION) [this.#old, this.#young] = [this.#young, new Map()];
+    if (this.#young.size === GENERATION) {
+      [this.#old, this.#young] = [this.#young, new Map()];
+      retiredBuffer(GENERATION * PAGE);
+    }
     this.#young.set(index, block);
     return block;
   }

@@ -1,5 +1,6 @@
 // A byte range that fills on demand.
 import { decodeExtentTable, type ExtentTable, extentAt, extentDigest } from "../format/extents.js";
+import { retiredBuffer } from "../native/memory.js";
 import type { BlobSource } from "../oci/types.js";
 import type { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
@@ -82,6 +83,8 @@ export class Device {
   }
 
   #adopt(encoded: Buffer): ExtentTable {
+    // About as much was just dropped: its compressed form, or the copy from before a rest.
+    retiredBuffer(encoded.length);
     const table = decodeExtentTable(encoded);
     if (!this.#store) {
       this.#store = new Store(this.#cache, this.origin.entry, table, this.sealed);

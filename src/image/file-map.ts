@@ -30,8 +30,15 @@ export interface Directory {
   endRow: number;
 }
 
-const [PLACE, LENGTH, FILE_OFFSET, POSITION, WIDE] = [0, 1, 2, 3, 4];
-const [NID, DIRECTORY, KIND, NARROW] = [0, 1, 2, 3];
+/** A row's length is the step to the next one's position. File offsets are mostly zeros, which take no memory. */
+const columns = (rows: number) => ({
+  place: new Float64Array(rows),
+  position: new Float64Array(rows + 1),
+  fileOffset: new Float64Array(rows),
+  nid: new Uint32Array(rows),
+  directory: new Uint32Array(rows),
+  kind: new Uint16Array(rows),
+});
 const DEVICE_PAGES = 2 ** 32;
 
 /** `libc.so.6` and `libz.so.1.2` are of one kind, and so are all names without a dot. */
@@ -42,8 +49,7 @@ function kindOf(name: ByteString): string {
 export class FileMap {
   readonly #tree: TreeView;
   readonly #directories: Directory[] = [];
-  #wide = new Float64Array(1024 * WIDE);
-  #narrow = new Uint32Array(1024 * NARROW);
+  #columns = columns(1024);
   #byPlace = new Uint32Array(0);
   #rows = 0;
   /** The bytes of all files. */
@@ -92,53 +98,62 @@ export class FileMap {
   }
 
   #add({ device, offset, length }: DeviceRange, fileOffset: number, nid: number, directory: number, kind: number) {
-    if (this.#rows * WIDE === this.#wide.length)
+    if (this.#rows === this.#columns.place.length)
       this.#resize(Math.max(2 * this.#rows, Math.min(this.#tree.names, 16 * this.#rows)));
-    const [wide, narrow] = [this.#rows * WIDE, this.#rows++ * NARROW];
-    this.#wide[wide + PLACE] = device * DEVICE_PAGES + offset / PAGE;
-    this.#wide[wide + LENGTH] = length;
-    this.#wide[wide + FILE_OFFSET] = fileOffset;
-    this.#wide[wide + POSITION] = this.size;
-    this.#narrow[narrow + NID] = nid;
-    this.#narrow[narrow + DIRECTORY] = directory;
-    this.#narrow[narrow + KIND] = kind;
+    const [to, row] = [this.#columns, this.#rows++];
     this.size += length;
+    to.place[row] = device * DEVICE_PAGES + offset / PAGE;
+    to.position[row + 1] = this.size;
+    if (fileOffset > 0) to.fileOffset[row] = fileOffset;
+    to.nid[row] = nid;
+    to.directory[row] = directory;
+    to.kind[row] = kind;
   }
 
   #resize(rows: number): void {
-    const [wide, narrow] = [this.#wide, this.#narrow];
-    this.#wide = new Float64Array(rows * WIDE);
-    this.#narrow = new Uint32Array(rows * NARROW);
-    this.#wide.set(wide);
-    this.#narrow.set(narrow);
+    const grown = columns(rows);
+    for (const [name, column] of Object.entries(this.#columns)) grown[name as keyof typeof grown].set(column);
+    this.#columns = grown;
   }
 
   #sort(): void {
-    const wide = this.#wide;
-    this.#byPlace = Uint32Array.from({ length: this.#rows }, (_, row) => row);
+    const { place } = this.#columns;
+    this.#byPlace = new Uint32Array(this.#rows).map((_, row) => row);
     // Of files that share their data, the first in the tree sorts last, and is the one that `at` finds.
-    this.#byPlace.sort((a, b) => wide[a * WIDE + PLACE] - wide[b * WIDE + PLACE] || b - a);
+    this.#byPlace.sort((a, b) => place[a] - place[b] || b - a);
   }
 
   row(index: number): Row {
-    const place = this.#wide[index * WIDE + PLACE];
+    const { place, position, fileOffset, nid, directory, kind } = this.#columns;
     return {
       index,
-      device: Math.floor(place / DEVICE_PAGES),
-      offset: (place % DEVICE_PAGES) * PAGE,
-      length: this.#wide[index * WIDE + LENGTH],
-      fileOffset: this.#wide[index * WIDE + FILE_OFFSET],
-      position: this.#wide[index * WIDE + POSITION],
-      nid: this.#narrow[index * NARROW + NID],
-      directory: this.#directories[this.#narrow[index * NARROW + DIRECTORY]],
-      kind: this.#narrow[index * NARROW + KIND],
+      device: Math.floor(place[index] / DEVICE_PAGES),
+      offset: (place[index] % DEVICE_PAGES) * PAGE,
+      length: position[index + 1] - position[index],
+      fileOffset: fileOffset[index],
+      position: position[index],
+      nid: nid[index],
+      directory: this.#directories[directory[index]],
+      kind: kind[index],
     };
+  }
+
+  /** Up to `most` bytes of each row. Hundreds of such lists may wait to be fetched, so it holds only the indexes. */
+  starts(rows: Row[], most: number): Iterable<DeviceRange> {
+    return this.#starts(new Uint32Array(rows.map(({ index }) => index)), most);
+  }
+
+  *#starts(indexes: Uint32Array, most: number): Generator<DeviceRange, void> {
+    for (const index of indexes) {
+      const { device, offset, length } = this.row(index);
+      yield { device, offset, length: Math.min(length, most) };
+    }
   }
 
   /** A row that holds this byte of a device. */
   at(device: number, offset: number): Row | undefined {
     const place = device * DEVICE_PAGES + offset / PAGE;
-    const after = firstIndex(this.#rows, (i) => this.#wide[this.#byPlace[i] * WIDE + PLACE] > place);
+    const after = firstIndex(this.#rows, (i) => this.#columns.place[this.#byPlace[i]] > place);
     // A short row may lie inside a longer one, where files share a chunk.
     for (let i = after - 1; i >= Math.max(0, after - 8); i--) {
       const row = this.row(this.#byPlace[i]);
@@ -149,7 +164,7 @@ export class FileMap {
 
   /** The data on one device, in its order. */
   *onDevice(device: number): Generator<DeviceRange, void> {
-    const first = firstIndex(this.#rows, (i) => this.#wide[this.#byPlace[i] * WIDE + PLACE] >= device * DEVICE_PAGES);
+    const first = firstIndex(this.#rows, (i) => this.#columns.place[this.#byPlace[i]] >= device * DEVICE_PAGES);
     for (const index of this.#byPlace.subarray(first)) {
       const row = this.row(index);
       if (row.device !== device) return;
@@ -159,8 +174,7 @@ export class FileMap {
 
   /** The data between two positions. */
   *span(from: number, to: number): Generator<DeviceRange, void> {
-    const endOf = (index: number) => this.#wide[index * WIDE + POSITION] + this.#wide[index * WIDE + LENGTH];
-    for (let index = firstIndex(this.#rows, (i) => endOf(i) > from); index < this.#rows; index++) {
+    for (let index = firstIndex(this.#rows, (i) => this.#columns.position[i + 1] > from); index < this.#rows; index++) {
       const { device, offset, length, position } = this.row(index);
       if (position >= to) return;
       const skipped = Math.max(0, from - position);
@@ -172,7 +186,7 @@ export class FileMap {
   filesOfKind(kind: number, first: number, end: number): Row[] {
     const rows: Row[] = [];
     for (let index = first; index < end; index++) {
-      const matches = this.#narrow[index * NARROW + KIND] === kind && this.#wide[index * WIDE + FILE_OFFSET] === 0;
+      const matches = this.#columns.kind[index] === kind && this.#columns.fileOffset[index] === 0;
       if (matches) rows.push(this.row(index));
     }
     return rows;

@@ -8,7 +8,7 @@ import type { Descriptor } from "../oci/types.js";
 import type { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
 import type { DeviceOrigin } from "./device.js";
-import { type Remote, untilIntact } from "./fetch/remote.js";
+import type { Remote } from "./fetch/remote.js";
 import type { Translation } from "./types.js";
 
 export interface Layout {
@@ -112,7 +112,7 @@ export async function layoutFromTranslation(
     held = undefined;
   };
   const make = async () => {
-    const result = summarize(await untilIntact(translate));
+    const result = summarize(await translate());
     entry.write(record, result.summary);
     if (summary && !summary.equals(result.summary)) {
       const remedy = "Mount the image again.";

@@ -13,7 +13,7 @@ import { digestHex, parseReference } from "../oci/reference.js";
 import type { AccessOptions, BlobSource, ImageConfig, ImageSource, Manifest } from "../oci/types.js";
 import { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
-import { Remote, untilIntact } from "./fetch/remote.js";
+import { Remote } from "./fetch/remote.js";
 import { isEstargz } from "./foreign/detect.js";
 import { type ImageParts, LazyImage } from "./image.js";
 import { layoutFromHead, layoutFromTranslation } from "./layout.js";
@@ -115,7 +115,7 @@ function configReader({ config }: Manifest, entry: Entry, remote: Remote): () =>
   const read = async () => {
     checkLimit("documentBytes", config.size, "bytes in the image configuration");
     const cached = entry.read("config");
-    const bytes = cached ?? (await untilIntact(() => readBlob(remote, config)));
+    const bytes = cached ?? (await readBlob(remote, config));
     if (!cached) entry.write("config", bytes);
     return parseConfig(bytes);
   };

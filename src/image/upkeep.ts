@@ -3,6 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { describeError, type LazuliError } from "../errors.js";
 import { readTree } from "../format/rafs/reader.js";
 import type { DeviceRange } from "../format/rafs/view.js";
+import { keepHeapSmall, retiredBuffer } from "../native/memory.js";
 import { Blocks } from "./blocks.js";
 import type { Seals } from "./cache/seal.js";
 import type { Device } from "./device.js";
@@ -25,6 +26,8 @@ const START_MS = 3000;
 const EAGER_TABLES = 4 * 2 ** 20;
 /** What a request counts for, in bytes. */
 const TABLE_COST = 64 * 1024;
+/** Some 300,000 files. */
+const HUGE_TREE = 32 * 2 ** 20;
 const REPORT_MS = 2000;
 /** Connections for guesses, opened ahead of need. */
 const CONNECTIONS = 8;
@@ -61,6 +64,7 @@ export class Upkeep {
   async start(): Promise<void> {
     const { name, manifest, entry, devices, layout, scheduler, replay, pack, remote } = this.#parts;
     this.#serving = true;
+    if (layout.treeSize > HUGE_TREE) keepHeapSmall();
     const atHand = this.#survey.atHand;
     if (layout.translated) {
       await scheduler.wish({ ranges: [{ device: 0, offset: 0, length: layout.treeSize }], rank: RANK.tree });
@@ -208,6 +212,7 @@ export class Upkeep {
       this.#guesser = undefined;
       for (const part of [scheduler, this.#survey, cache, ...devices]) part.rest();
       onRest();
+      retiredBuffer(this.#parts.layout.treeSize);
     };
     rest().catch(() => {});
   }

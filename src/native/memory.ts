@@ -1,5 +1,3 @@
-import { setFlagsFromString } from "node:v8";
-import { runInNewContext } from "node:vm";
 import { once, self } from "./library.js";
 
 const memcpy = once(() => self().func("void memcpy(void *, const void *, size_t)"));
@@ -11,10 +9,13 @@ export function copyShared(from: Uint8Array, to: Uint8Array): number {
   return count;
 }
 
+type Collect = (options?: object) => void;
+
 const collector = once(() => {
-  if (globalThis.gc) return globalThis.gc as (options: object) => void;
+  if (globalThis.gc) return globalThis.gc as Collect;
+  const { setFlagsFromString } = process.getBuiltinModule("v8");
   setFlagsFromString("--expose-gc");
-  const gc: (options: object) => void = runInNewContext("gc");
+  const gc: Collect = process.getBuiltinModule("vm").runInNewContext("gc");
   setFlagsFromString("--no-expose-gc");
   return gc;
 });
@@ -32,4 +33,21 @@ export function droppedBuffer(size: number): void {
   if (dropped < DROPPED_BYTES) return;
   dropped = 0;
   collector()({ type: "minor" });
+}
+
+/** Only very large images drop so much. A server's heap is small, so collecting all of it takes milliseconds. */
+const RETIRED_BYTES = 24 * 1024 * 1024;
+let retired = 0;
+
+/** The same for buffers that have lived for a while, which only a full collection frees. */
+export function retiredBuffer(size: number): void {
+  retired += size;
+  if (retired < RETIRED_BYTES) return;
+  retired = 0;
+  collector()();
+}
+
+/** Keeps V8's young generation at its present size, which saves up to 45 MB and costs more minor collections. */
+export function keepHeapSmall(): void {
+  process.getBuiltinModule("v8").setFlagsFromString("--semi-space-growth-factor=1");
 }

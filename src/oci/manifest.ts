@@ -120,9 +120,10 @@ export async function readBytes(
   length: number,
   options?: RangeOptions,
 ): Promise<Buffer> {
-  const pieces: Buffer[] = [];
-  await source.readRange(digest, offset, length, (piece) => pieces.push(piece), options);
-  return pieces.length === 1 ? pieces[0] : Buffer.concat(pieces);
+  const bytes = Buffer.allocUnsafe(length);
+  let filled = 0;
+  await source.readRange(digest, offset, length, (piece) => (filled += piece.copy(bytes, filled)), options);
+  return bytes.subarray(0, filled);
 }
 
 /** A whole blob of at most `LIMITS.metadataBytes`, checked against its digest. Damaged bytes are fetched once more. */

@@ -3,13 +3,15 @@ import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
 import { describe, test } from "node:test";
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { Codec, ExtentTableBuilder } from "#src/format/extents.js";
+import { Codec, ExtentTableBuilder, encodeExtentTable } from "#src/format/extents.js";
 import { decodeHead, encodeHead, formatSection, PACK_ANNOTATION } from "#src/format/head.js";
 import { LIMITS } from "#src/format/limits.js";
 import { readFile } from "#src/image/files.js";
+import { translateImage } from "#src/image/foreign/translate.js";
 import { streamPack } from "#src/image/pack/stream.js";
 import { Pending, settle } from "#src/image/pending.js";
-import { flipping, testBed } from "../image/bed.js";
+import { unpackFixtures } from "../foreign/fixtures.js";
+import { testBed } from "../image/bed.js";
 import { noise } from "../support/images.js";
 
 const DATA = noise(100_000);
@@ -53,14 +55,26 @@ test("damage to the zeros after a file's end is noticed", async (t) => {
   assert.ok((await page()).equals(right));
 });
 
-test("a flipped byte in a configuration, or in metadata that is translated, is fetched again", async (t) => {
-  const bed = await testBed(t);
-  const reference = await bed.push("app", { data: DATA }, { fsVersion: 5, config: { Cmd: ["go"] } });
-  bed.registry.options.hook = flipping(1);
-  const image = await bed.open(reference);
-  bed.registry.options.hook = flipping(1);
-  assert.deepEqual((await image.config()).config.Cmd, ["go"]);
-});
+for (const tag of ["estargz", "zran"]) {
+  test(`a flipped byte in the tables of a ${tag} image is fetched again`, async (t) => {
+    const fixtures = unpackFixtures((await testBed(t)).dir);
+    const manifest = fixtures.manifest(tag);
+    const isBootstrap = (digest) => tag === "zran" && digest === manifest.layers.at(-1).digest;
+    const tables = async (flips) => {
+      const source = {
+        async readRange(digest, offset, length, onData) {
+          const bytes = fixtures.blob(digest).subarray(offset, offset + length);
+          if (!isBootstrap(digest) && flips-- > 0) bytes[tag === "zran" ? 20 : length - 100] ^= 0x10;
+          onData(bytes);
+        },
+      };
+      const { devices } = await translateImage(source, manifest, { thorough: true });
+      return devices.map(({ table }) => encodeExtentTable(table));
+    };
+    assert.deepEqual(await tables(1), await tables(0));
+    await assert.rejects(tables(Infinity));
+  });
+}
 
 test("a miss that nobody waits for may fail without ending the process", async () => {
   const { ready } = new Pending(Promise.reject(new Error("gone")));

@@ -35,7 +35,8 @@ export function writeRecord(space: Space, path: string, content: Buffer): void {
     const draft = `${path}.${process.pid}`;
     try {
       mkdirSync(dirname(path), { recursive: true, mode: 0o700 });
-      writeFileSync(draft, Buffer.concat([digest("sha256", content), content]), { mode: 0o600 });
+      writeFileSync(draft, digest("sha256", content), { mode: 0o600 });
+      writeFileSync(draft, content, { flag: "a", mode: 0o600 });
       renameSync(draft, path);
     } catch (error) {
       rmSync(draft, { force: true });

@@ -13,8 +13,10 @@ const WRITTEN = 1;
 const CHECKED = 2;
 const IN_MEMORY = 3;
 
-/** What all stores together hold in memory, oldest first. It has room for the largest read of the largest units. */
-const overflow = { size: 0, limit: 72 * 2 ** 20, drops: new Map<Buffer, () => void>() };
+/** Room for the largest read of the largest units. */
+export const OVERFLOW_BYTES = 72 * 2 ** 20;
+/** What all stores together hold in memory, oldest first. */
+const overflow = { size: 0, drops: new Map<Buffer, () => void>() };
 
 /** What holding one more buffer costs beside its bytes. */
 const OVERHEAD = 512;
@@ -126,7 +128,7 @@ export class Store {
     overflow.drops.set(copy, () => this.#forget(extent));
     overflow.size += copy.length + OVERHEAD;
     for (const drop of overflow.drops.values()) {
-      if (overflow.size <= overflow.limit) break;
+      if (overflow.size <= OVERFLOW_BYTES) break;
       drop();
     }
   }

@@ -2,12 +2,16 @@
 import { setMaxListeners } from "node:events";
 import { hasCode } from "../../errors.js";
 import { type Section, unpackSection } from "../../format/head.js";
+import { droppedBuffer } from "../../native/memory.js";
 import { readBytes } from "../../oci/manifest.js";
 import type { BlobSource, ImageSource, RangeOptions } from "../../oci/types.js";
 import { Link } from "./link.js";
 
 /** How often bytes that fail their digest are fetched before the read fails. */
 export const ATTEMPTS = 4;
+
+/** Past this, an image is no longer just starting, and the buffers that it has fetched are freed promptly. */
+const HEAVY_BYTES = 48 * 2 ** 20;
 
 /** Calls `fetch` again while what it brings is damaged. */
 export async function untilIntact<T>(fetch: () => Promise<T>): Promise<T> {
@@ -18,6 +22,11 @@ export async function untilIntact<T>(fetch: () => Promise<T>): Promise<T> {
       if (attempt === ATTEMPTS || !hasCode(error, "DIGEST_MISMATCH")) throw error;
     }
   }
+}
+
+/** For what is decoded before a digest can be compared, so that damage on the way mostly shows as a malformation. */
+export function againIfDamaged<T>(fetch: () => Promise<T>): Promise<T> {
+  return fetch().catch((error) => (hasCode(error, "MALFORMED", "DIGEST_MISMATCH") ? fetch() : Promise.reject(error)));
 }
 
 export class Remote<Source extends BlobSource = BlobSource> implements BlobSource {
@@ -70,6 +79,7 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
     const count = (bytes: Buffer) => {
       this.counts.fetchedBytes += bytes.length;
       onData(bytes);
+      if (this.counts.fetchedBytes > HEAVY_BYTES) droppedBuffer(bytes.length);
     };
     const defaults = { signal: this.signal, patient: () => this.inService };
     try {

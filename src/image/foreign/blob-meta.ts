@@ -9,6 +9,7 @@ import type { Blob } from "../../format/tree.js";
 import { digest } from "../../native/digest.js";
 import { readBytes } from "../../oci/manifest.js";
 import type { BlobSource } from "../../oci/types.js";
+import { againIfDamaged } from "../fetch/remote.js";
 
 /** Where the bootstrap gives no size, a table of contents and its header fit in this. */
 const DEFAULT_TOC_BYTES = 4096;
@@ -34,7 +35,11 @@ async function fetchToc(source: BlobSource, blob: Blob): Promise<Buffer | undefi
   throw new LazuliError("DIGEST_MISMATCH", `the table of contents of blob ${tablesId(blob)} does not match its digest`);
 }
 
-export async function fetchBlobMeta(source: BlobSource, blob: Blob): Promise<BlobMeta> {
+export function fetchBlobMeta(source: BlobSource, blob: Blob): Promise<BlobMeta> {
+  return againIfDamaged(() => fetchOnce(source, blob));
+}
+
+async function fetchOnce(source: BlobSource, blob: Blob): Promise<BlobMeta> {
   const what = `the blob.meta of blob ${tablesId(blob)}`;
   const { compressor, offset, storedSize, size } = blob.chunkInfo as NonNullable<Blob["chunkInfo"]>;
   checkLimit("metadataBytes", storedSize + BlobMetaHeader.size, `bytes in ${what}`);

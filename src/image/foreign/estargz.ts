@@ -11,6 +11,7 @@ import { digestMismatch, readBytes } from "../../oci/manifest.js";
 import { ANNOTATION } from "../../oci/media.js";
 import { mapConcurrently } from "../../oci/stream.js";
 import type { BlobSource, Descriptor, Manifest } from "../../oci/types.js";
+import { againIfDamaged } from "../fetch/remote.js";
 import type { Translation } from "../types.js";
 import { readArchive } from "./archive.js";
 
@@ -67,7 +68,11 @@ export async function translateEstargz(source: BlobSource, { layers }: Manifest)
     spent += bytes;
     checkLimit("tocBytes", spent, "bytes in the image's tables of contents");
   };
-  const tocs = await mapConcurrently(layers, (layer) => fetchToc(source, layer, spend), LAYERS_AT_ONCE);
+  const tocs = await mapConcurrently(
+    layers,
+    (layer) => againIfDamaged(() => fetchToc(source, layer, spend)),
+    LAYERS_AT_ONCE,
+  );
   const trees = tocs.map((toc, i) => layerTree(toc, layers[i]));
   const tree = { ...mergeTrees(trees, SETTINGS), prefetch: trees.flatMap(({ prefetch }) => prefetch) };
   const devices = tree.blobs.map((blob) => {

@@ -124,12 +124,9 @@ export class Neighbours {
       ...rows.filter(({ index }) => index > row.index),
       ...rows.filter(({ index }) => index < row.index),
     ];
-    const ranges = ordered.map(({ device, offset, length }) => ({
-      device,
-      offset,
-      length: Math.min(length, T("WHOLE", 2048) * KiB),
-    }));
-    const bytes = ranges.reduce((sum, { length }) => sum + length, 0);
-    if (ranges.length > 0) this.#guess(ranges, chance, Math.max(4 * KiB, Math.min(STEP, bytes / ranges.length)));
+    const most = T("WHOLE", 2048) * KiB;
+    const ranges = this.#parts.files.starts(ordered, most);
+    const bytes = ordered.reduce((sum, { length }) => sum + Math.min(length, most), 0);
+    if (ordered.length > 0) this.#guess(ranges, chance, Math.max(4 * KiB, Math.min(STEP, bytes / ordered.length)));
   }
 }

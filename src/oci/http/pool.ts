@@ -6,7 +6,7 @@ import type { Connect } from "./socket.js";
 
 const http = process.getBuiltinModule("http");
 
-const MAX_REQUESTS = 64;
+export const MAX_REQUESTS = 64;
 const IDLE_MS = 60_000;
 
 const pools = new Map<string, Pool>();
