@@ -38,11 +38,16 @@ async function boot(bench: Bench, mounter: Mounter, dir: string, reference: stri
   try {
     await ready;
     const seconds: Figures = { serve: (performance.now() - began) / 1000 };
-    const script = Object.entries(jobs).map(([name, line]) => `${line}\necho STEP-${name}\n`);
+    const steps = Object.entries({ boot: "", ...jobs });
+    const script = steps.map(([name, line]) => `${line}\nread -r times </proc/stat; echo STEP-${name} $times\n`);
     const options = { dir, socket: place.path, kernelDir: kernelDir(bench), memory: "1G", timeoutMs: 600_000 };
     const guest = await startGuest({ ...options, script: script.join("") });
-    seconds.boot = await timed(() => guest.printed(/GUEST-BOOTED/));
-    for (const name of Object.keys(jobs)) seconds[name] = await timed(() => guest.printed(new RegExp(`STEP-${name}`)));
+    const stepDone = (name: string) => guest.printed(new RegExp(`STEP-${name} cpu \\d+ \\d+ \\d+ (\\d+) (\\d+) `));
+    for (const [name] of steps) seconds[name] = await timed(() => stepDone(name));
+    // The guest has one CPU and one job, so it is idle just when it waits for the device.
+    const idleAfter = (name: string) =>
+      stepDone(name).then(([, idle, ioWait]) => (Number(idle) + Number(ioWait)) / 100);
+    seconds.idle = (await idleAfter("run")) - (await idleAfter("boot"));
     await guest.stop();
     return seconds;
   } finally {
@@ -50,7 +55,7 @@ async function boot(bench: Bench, mounter: Mounter, dir: string, reference: stri
   }
 }
 
-/** Two guests in turn: one on an empty cache, and one on the cache that it leaves. */
+/** A guest on an empty cache and, with `reads`, another on the cache that it leaves. */
 function contender(id: string, label: string, variant: Variant, mounter: Mounter, reads: boolean): Contender {
   return {
     id,
@@ -62,12 +67,11 @@ function contender(id: string, label: string, variant: Variant, mounter: Mounter
       return async (dir, link) => {
         await preload(bench, image, variant);
         const once = () => boot(bench, mounter, dir, `${link.host}/${name}`, jobsOf(image, reads));
-        const [cold, warm] = [await once(), await once()];
-        return {
-          seconds: cold.serve + cold.boot + cold.run,
-          waited: cold.serve + Math.max(0, cold.run - warm.run),
-          ...(reads && { "walk-cold": cold.walk, walk: warm.walk, "read-cold": cold.read, read: warm.read }),
-        };
+        const cold = await once();
+        const started = { seconds: cold.serve + cold.boot + cold.run, waited: cold.serve + cold.idle };
+        if (!reads) return started;
+        const warm = await once();
+        return { ...started, "walk-cold": cold.walk, walk: warm.walk, "read-cold": cold.read, read: warm.read };
       };
     },
   };
