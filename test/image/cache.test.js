@@ -128,7 +128,8 @@ describe("the cache", { timeout: 90_000 }, () => {
     const { bytes } = await bed.traffic(async () =>
       assert.ok((await readOnce(bed, other, "elsewhere")).equals(shared)),
     );
-    assert.ok(bytes < 20 * KiB, `${bytes} bytes`);
+    // The other image has a digest of its own for each frame.
+    assert.ok(bytes < 20 * KiB + shared.length / 2000, `${bytes} bytes`);
   });
 
   test("what came with credentials is reused only with the same ones, and what is public by all", async (t) => {

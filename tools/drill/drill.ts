@@ -12,7 +12,7 @@ import { compareFile, WrongBytes } from "./compare.js";
 import { Disk } from "./disk.js";
 import type { Order } from "./reader-process.js";
 import { Readers } from "./readers.js";
-import { FAULTS, heal } from "./registry-faults.js";
+import { FAULTS, heal, PASSABLE } from "./registry-faults.js";
 import { PROBE, publishSample } from "./sample.js";
 
 export interface DrillOptions {
@@ -177,9 +177,10 @@ class Drill {
     }
     const [before, patience] = [hits[fault], performance.now() + MOST_WAIT_FOR_HIT_MS];
     while (hits[fault] === before && performance.now() < patience) await sleep(10);
-    await sleep(200 + this.#random(400));
+    const [lasting, passable] = [200 + this.#random(400), PASSABLE.includes(fault)];
+    await (passable ? this.#tell("settle") : sleep(lasting));
     await heal(this.#scene);
-    await this.#tell("settle");
+    if (!passable) await this.#tell("settle");
   }
 
   /** The holder's one child, if it has one. */

@@ -60,6 +60,9 @@ function watchFor({ registry, hit }: Scene, status: number, bare?: Answer): void
 
 const page = (status: number): Answer => ({ status, headers: { "content-type": "text/html" }, body: "<h1>Oops</h1>" });
 
+/** Faults under which reads have to go on, with no help from `heal`. */
+export const PASSABLE = ["expired token", "rotated password", "expiring redirects", "429", "stall", "flipped byte"];
+
 /** Each lasts until `heal`. */
 export const FAULTS: Record<string, Fault> = {
   "expired token": (scene) => {
@@ -74,7 +77,7 @@ export const FAULTS: Record<string, Fault> = {
     let refusals = 0;
     const hit = () => {
       scene.hit();
-      if (++refusals === 20) saveLogin(scene, "second");
+      if (++refusals === 5) saveLogin(scene, "second");
     };
     watchFor({ ...scene, hit }, 401);
   },
