@@ -12,7 +12,8 @@ import { FileMap } from "./file-map.js";
 import type { ImageParts } from "./image.js";
 import { Pending, settle } from "./pending.js";
 
-const VERDICT = "valid";
+/** The record that spares later mounts the validation. Pages of a pack stand in for the tree's, so they need their own. */
+const verdictOf = ({ pack }: ImageParts) => (pack?.size ? "valid-with-pack" : "valid");
 
 /** Calls `attempt` until it succeeds, less and less often. Rejects when `signal` is aborted. */
 export async function persist(signal: AbortSignal, attempt: () => Promise<boolean>): Promise<void> {
@@ -36,10 +37,12 @@ export class Survey {
   readonly #parts: ImageParts & { devices: Device[]; scheduler: Scheduler };
   readonly #blocks: Blocks;
   #running: Promise<Surveyed> | undefined;
+  /** The pack lists a page of the tree that it could not give. It may give that to a later mount. */
+  #uncompared = false;
 
   constructor(parts: ImageParts & { devices: Device[]; scheduler: Scheduler }) {
     this.#parts = parts;
-    this.validated = parts.layout.translated || parts.entry.read(VERDICT) !== undefined;
+    this.validated = parts.layout.translated || parts.entry.read(verdictOf(parts)) !== undefined;
     this.#blocks = new Blocks(parts.layout.treeSize, (offset, into) => this.#readBlock(offset, into));
   }
 
@@ -54,7 +57,8 @@ export class Survey {
     devices[0].read(offset, into);
     if (this.validated || !pack?.lists(0, offset / PAGE)) return;
     const packed = Buffer.allocUnsafe(PAGE);
-    if (pack.read(0, offset, packed) && !packed.equals(into)) {
+    if (!pack.read(0, offset, packed)) this.#uncompared = true;
+    else if (!packed.equals(into)) {
       throw new LazuliError("MALFORMED", `the start-up pack and the bootstrap differ at byte ${offset}`);
     }
   }
@@ -92,7 +96,7 @@ export class Survey {
       }
       throw error;
     }
-    if (!this.validated) entry.write(VERDICT, Buffer.alloc(0));
+    if (!this.validated && !this.#uncompared) entry.write(verdictOf(this.#parts), Buffer.alloc(0));
     this.validated = true;
     return this.result as Surveyed;
   }

@@ -94,6 +94,23 @@ describe("start-up packs", { timeout: 90_000 }, () => {
     }
   });
 
+  test("a tree that was validated without it is validated again with it", async (t) => {
+    const bed = await testBed(t);
+    const { target } = await pushPacked(bed);
+    const verdicts = () => bed.cacheFiles(/\.valid/).map((path) => path.split(".").at(-1));
+    const plain = await bed.open(target);
+    await follow(plain);
+    await plain.stats();
+    assert.deepEqual(verdicts(), ["valid"]);
+    const { digest } = packLayer(manifestOf(plain));
+    bed.registry.options.hook = flipping(Infinity, ({ path }) => path.endsWith(digest));
+    await (await bed.serve(target)).close();
+    assert.deepEqual(verdicts(), ["valid"]);
+    bed.registry.options.hook = undefined;
+    await bed.serve(target);
+    assert.deepEqual(verdicts().sort(), ["valid", "valid-with-pack"]);
+  });
+
   test("its pages are not reused by another image", async (t) => {
     const bed = await testBed(t);
     const { source, target } = await pushPacked(bed);
