@@ -2,7 +2,7 @@ import { execFile } from "node:child_process";
 import { setFlagsFromString } from "node:v8";
 import { describeError, LazuliError } from "../errors.js";
 import { jsonLog, LOG_LEVELS } from "../log.js";
-import { keepHeapSmall } from "../native/memory.js";
+import { keepHeapSmall, trimWhenIdle } from "../native/memory.js";
 import { DEFAULT_ADDRESS, DEFAULT_CONTAINERD_ADDRESS, DEFAULT_ROOT } from "../snapshotter/defaults.js";
 import { defineCommand } from "./command.js";
 import { mountFlags } from "./mount-flags.js";
@@ -36,6 +36,7 @@ export default defineCommand({
     });
     // This process idles for months and makes little garbage: a heap that grows only costs memory.
     keepHeapSmall();
+    trimWhenIdle();
     setFlagsFromString("--optimize-for-size");
     const log = jsonLog(values["log-level"] ?? "info", (line) => process.stderr.write(line));
     const { startSnapshotter } = await import("../snapshotter/start.js");

@@ -1,9 +1,11 @@
 // The serving process: answers its holder's calls, and outlives the holder for as long as it has mounts.
 // It must never touch one of its own mounts, as it would wait for itself.
+
 import { describeError, LazuliError } from "../errors.js";
 import { serveImage } from "../image/open.js";
 import type { Image } from "../image/types.js";
 import type { Log } from "../log.js";
+import { trimWhenIdle } from "../native/memory.js";
 import { Channel } from "./channel.js";
 import { type Args, type Calls, type Notice, type Request, type Result, SERVER_FD } from "./messages.js";
 import { Served } from "./served.js";
@@ -12,6 +14,7 @@ type Handlers = { [Op in keyof Calls]: (args: Args<Op>, fds: number[]) => Result
 
 /** Takes over the socket, from which `first` was read. `early` is its image, if it opens one. Returns the log. */
 export function serve(first: Request, early: Promise<Image> | undefined): Log {
+  trimWhenIdle();
   const images = new Map<number, Served>();
   const log: Log = (...event) => channel.send({ log: event });
   let orphaned = false;

@@ -51,3 +51,29 @@ export function retiredBuffer(size: number): void {
 export function keepHeapSmall(): void {
   process.getBuiltinModule("v8").setFlagsFromString("--semi-space-growth-factor=1");
 }
+
+const mallocTrim = once(() => self().func("int malloc_trim(size_t)"));
+const IDLE_CHECK_MS = 5000;
+const BUSY_MS = 25;
+
+/** Each time that this process falls idle, gives back to the kernel what its work left in V8's heap and in malloc's. */
+export function trimWhenIdle(): void {
+  let since = performance.eventLoopUtilization();
+  let hasWorked = false;
+  const check = () => {
+    if (performance.eventLoopUtilization(since).active > BUSY_MS) hasWorked = true;
+    else if (hasWorked) {
+      hasWorked = false;
+      // The second collection waits for the buffers of the first to be freed.
+      collector()();
+      collector()();
+      try {
+        mallocTrim()(0);
+      } catch {
+        // Only glibc has it, and needs it.
+      }
+    }
+    since = performance.eventLoopUtilization();
+  };
+  setInterval(check, IDLE_CHECK_MS).unref();
+}
