@@ -145,11 +145,11 @@ describe("under containerd", HOST, () => {
     await run(["sh", "-c", '"$@" >"$0"', file, ...diff, "changed"]);
     assert.match(await run(["tar", "tf", file]), /^added\n\.wh\.name\n/);
     await snapshots("commit", "committed", "changed");
-    await snapshots("view", "view", "committed");
-    const mountLine = await snapshots("mounts", join(dir, "cni"), "view");
+    await snapshots("prepare", "next", "committed");
+    const mountLine = await snapshots("mounts", join(dir, "cni"), "next");
     assert.match(mountLine, /lowerdir=\S+\/snapshots\/\d+\/fs:\S+\/mounts\/\w+,/);
     await node.ctr("containers", "delete", "--keep-snapshot", "changed");
-    await snapshots("rm", "view", "committed");
+    await snapshots("rm", "next", "committed");
     await node.clear();
 
     const layer = readFileSync(file);

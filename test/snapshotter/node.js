@@ -1,5 +1,5 @@
 // A node of a cluster in one folder: the snapshotter, containerd with CRI, and what a kubelet would ask of them.
-import { readdirSync } from "node:fs";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { builtFile } from "#src/package.js";
@@ -97,9 +97,20 @@ export class Node {
   }
 
   /** The output of a shell script in a container that is then removed. */
-  runOnce(image, script) {
+  async runOnce(image, script) {
     const id = `once-${process.pid}-${performance.now()}`;
-    return this.ctr("run", "--rm", "--snapshotter", SNAPSHOTTER, image, id, "/bin/sh", "-c", script);
+    // Through a file, as ctr may lose the output of a container that ends at once.
+    const output = join(this.dir, "output");
+    writeFileSync(output, "");
+    const flags = [
+      "--rm",
+      "--snapshotter",
+      SNAPSHOTTER,
+      "--mount",
+      `type=bind,src=${output},dst=/output,options=rbind:rw`,
+    ];
+    await this.ctr("run", ...flags, image, id, "/bin/sh", "-c", `exec >/output; ${script}`);
+    return readFileSync(output, "utf8");
   }
 
   /** A pod with one container, which runs the image's own command. */
