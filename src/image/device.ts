@@ -1,4 +1,5 @@
 // A byte range that fills on demand.
+import { LazuliError } from "../errors.js";
 import { decodeExtentTable, type ExtentTable, extentAt, extentDigest } from "../format/extents.js";
 import { retiredBuffer } from "../native/memory.js";
 import type { BlobSource } from "../oci/types.js";
@@ -35,6 +36,8 @@ type Span = { offset: number; length: number };
 /** Came over the network, and has not been read since. */
 const FRESH = 1;
 const READ = 2;
+/** A try fails where the cache has lost one part of a read while it took in another. */
+const READ_TRIES = 4;
 
 export class Device {
   readonly origin: DeviceOrigin;
@@ -99,7 +102,7 @@ export class Device {
     const table = this.#loading ? undefined : this.table;
     if (!table) throw new Pending(this.loadTable());
     const [first, end] = extentsOf(table, offset, into.length);
-    do {
+    for (let tries = 0; tries < READ_TRIES; tries++) {
       let missing: number[] | undefined;
       for (let extent = first; extent < end; extent++) {
         if (this.store.has(table, extent) || this.borrow(table, extent)) continue;
@@ -107,7 +110,9 @@ export class Device {
         if (missing.at(-1) !== table.extents.unit[extent]) missing.push(table.extents.unit[extent]);
       }
       if (missing) throw new Pending(this.#events.demand(this, missing));
-    } while (!this.store.copy(table, first, end, offset, into));
+      if (this.store.copy(table, first, end, offset, into)) return;
+    }
+    throw new LazuliError("LIMIT", "the cache is full, and the chunks of one read do not fit in memory");
   }
 
   /** Reads what the tree refers to from a sealed file, with no table. Returns false if it is not sealed after all. */

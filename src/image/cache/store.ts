@@ -15,7 +15,7 @@ const IN_MEMORY = 3;
 
 /** Room for the largest read of the largest units. */
 export const OVERFLOW_BYTES = 72 * 2 ** 20;
-/** What all stores together hold in memory, oldest first. */
+/** What all stores together hold in memory, least recently used first. */
 const overflow = { size: 0, drops: new Map<Buffer, () => void>() };
 
 /** What holding one more buffer costs beside its bytes. */
@@ -68,6 +68,7 @@ export class Store {
 
   /** Whether the extent is here and right, even if another process brought it. */
   has(table: ExtentTable, extent: number): boolean {
+    if (this.#states[extent] === IN_MEMORY) this.#holdLongest(extent);
     if (this.#states[extent] >= CHECKED) return true;
     const files = this.#entry.files;
     if (!files) return false;
@@ -125,12 +126,18 @@ export class Store {
     bytes.copy(copy);
     this.#memory.set(extent, copy);
     this.#states[extent] = IN_MEMORY;
-    overflow.drops.set(copy, () => this.#forget(extent));
+    this.#holdLongest(extent);
     overflow.size += copy.length + OVERHEAD;
     for (const drop of overflow.drops.values()) {
       if (overflow.size <= OVERFLOW_BYTES) break;
       drop();
     }
+  }
+
+  #holdLongest(extent: number): void {
+    const bytes = this.#memory.get(extent) as Buffer;
+    overflow.drops.delete(bytes);
+    overflow.drops.set(bytes, () => this.#forget(extent));
   }
 
   #forget(extent: number): void {
@@ -144,10 +151,11 @@ export class Store {
 
   /**
    * Copies the device's bytes from `offset`. They lie in the extents from `first` up to `end`, which it `has`.
-   * Returns false, and doubts everything, if the file turns out to have been cut short.
+   * Returns false if one has left memory since; or, doubting everything, if the file turns out to have been cut short.
    */
   copy(table: ExtentTable, first: number, end: number, offset: number, into: Buffer): boolean {
     const { deviceOffset, size } = table.extents;
+    for (let extent = first; extent < end; extent++) if (this.#states[extent] < CHECKED) return false;
     const inside = first < end && deviceOffset[first] <= offset && offset + into.length <= paddedEnd(table, end - 1);
     if (inside && this.#memory.size === 0 && this.#entry.readData(offset, into)) return true;
     into.fill(0);
