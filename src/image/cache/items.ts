@@ -64,7 +64,10 @@ export function whileUnused(item: Item, use: () => void = () => {}): boolean {
 function remove(item: Item): void {
   // Freeing gigabytes takes a while. It happens at the last close, which is left to another thread.
   const data = ifPresent(() => openSync(`${item.stem}.data`, "r"));
-  for (const file of item.files) rmSync(file, { force: true });
+  // The lock goes last. Whoever finds it gone makes a new one, and must not then open data that is about to go.
+  const pin = `${item.stem}.map`;
+  for (const file of item.files.toSorted((a, b) => Number(a === pin) - Number(b === pin)))
+    rmSync(file, { force: true });
   if (data !== undefined) close(data, () => {});
 }
 
