@@ -136,9 +136,10 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
     const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest);
     // The head, the pack and the configuration will be asked for together.
     if (serving) remote.warmUp(3);
-    afterRequests(self);
+    // Native code loads while the request is on its way.
+    setImmediate(self);
     const document = await asked;
-    afterRequests(() => cache.write(`image-${digestHex(document.descriptor.digest)}.manifest`, document.bytes));
+    cache.writeSoon(`image-${digestHex(document.descriptor.digest)}.manifest`, document.bytes);
     return document;
   };
   const byTag = async () => {
@@ -147,7 +148,7 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
     try {
       const document = await byDigest();
       const { digest } = document.descriptor;
-      if (digest !== known) afterRequests(() => cache.write(record, Buffer.from(digest)));
+      if (digest !== known) cache.writeSoon(record, Buffer.from(digest));
       return document;
     } catch (error) {
       if (!known || !hasCode(error, "UNAVAILABLE")) throw error;
@@ -160,9 +161,6 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
   const read = (digest = top) => (digest ? byDigest(digest) : byTag());
   return resolveManifest(read, { platform: origin.platform, preferLazy: true });
 }
-
-/** Runs `work` once the requests that follow from this moment have been sent. */
-const afterRequests = setImmediate;
 
 function readBootstrapFile({ bootstrap, sha256 }: BootstrapOrigin): Buffer {
   let bytes: Buffer;

@@ -149,6 +149,15 @@ describe("the cache", { timeout: 90_000 }, () => {
     assert.ok((await cost("secret")) >= MiB);
   });
 
+  test("nothing is written once an image is closed", async (t) => {
+    const bed = await testBed(t);
+    const reference = await bed.push("app", { data: "x" });
+    for (let run = 0; run < 2; run++) await readOnce(bed, reference, "data");
+    rmSync(join(bed.cacheDir, "v1/public"), { recursive: true });
+    await sleep(20);
+    assert.deepEqual(bed.cacheFiles(/public/), []);
+  });
+
   test("it is private to its owner", async (t) => {
     const bed = await testBed(t);
     const reference = await bed.push("app", { data: "x" });

@@ -16,6 +16,7 @@ export class Cache {
   readonly #folder: string;
   readonly #readable: string[];
   readonly #entries = new Map<string, Entry>();
+  readonly #unwritten = new Map<string, Buffer>();
 
   constructor(options: CacheOptions, scope: string) {
     const directory = cacheDirectory(options);
@@ -41,8 +42,15 @@ export class Cache {
     return readRecord(join(this.#folder, name));
   }
 
-  write(name: string, content: Buffer): void {
-    writeRecord(this.space, join(this.#folder, name), content);
+  /** Stores a record once the requests that follow from this moment have been sent, or when it is closed. */
+  writeSoon(name: string, content: Buffer): void {
+    this.#unwritten.set(name, content);
+    setImmediate(() => this.#flush());
+  }
+
+  #flush(): void {
+    for (const [name, content] of this.#unwritten) writeRecord(this.space, join(this.#folder, name), content);
+    this.#unwritten.clear();
   }
 
   /** Offers the bytes at `offset` of an entry's data to other images. */
@@ -66,6 +74,7 @@ export class Cache {
   }
 
   close(): void {
+    this.#flush();
     for (const entry of this.#entries.values()) entry.close();
     this.rest();
   }

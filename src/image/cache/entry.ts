@@ -110,7 +110,7 @@ export class Entry {
   }
 
   write(record: string, content: Buffer): void {
-    writeRecord(this.#space, `${this.stem}.${record}`, content);
+    if (!this.#closed) writeRecord(this.#space, `${this.stem}.${record}`, content);
   }
 
   close(): void {

@@ -57,6 +57,7 @@ export class Pack {
       markListed();
     };
     const onPiece = (piece: number, bytes: Buffer) => {
+      remote.signal.throwIfAborted();
       if (piece < stream.next) return;
       this.#pieces?.store.put(this.#pieces.table, piece, piece + 1, bytes);
       stream.next = piece + 1;
