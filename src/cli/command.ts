@@ -40,7 +40,7 @@ export type Command = (name: string, summary: string, args: string[]) => Promise
 export function defineCommand<const F extends Flags>(definition: Definition<F>): Command {
   return async (name, summary, args) => {
     const usage = (problem: string) => new LazuliError("USAGE", problem, { remedy: `See '${name} --help'.` });
-    const { given, operands } = split(definition.flags, args, usage);
+    const { given, operands } = split(definition, args, usage);
     if (given.has("help")) {
       process.stdout.write(helpText(name, summary, definition));
       return 0;
@@ -54,9 +54,12 @@ export function defineCommand<const F extends Flags>(definition: Definition<F>):
   };
 }
 
+type Syntax = Pick<Definition<Flags>, "operands" | "flags">;
 type Usage = (problem: string) => LazuliError;
 
-function split(flags: Flags, args: string[], usage: Usage) {
+const operandNames = (pattern: string): string[] => pattern.match(/[A-Z][A-Z_]*/g) ?? [];
+
+function split({ flags, operands: pattern = "" }: Syntax, args: string[], usage: Usage) {
   const all: Flags = { help: { help: "", short: "h" }, ...flags };
   const owners = new Map<string, string>();
   const options: Record<string, { type: "string" | "boolean"; short?: string }> = {};
@@ -66,9 +69,16 @@ function split(flags: Flags, args: string[], usage: Usage) {
       options[spelling] = { type: value ? "string" : "boolean", ...(short && spelling === name && { short }) };
     }
   }
-  const { tokens, positionals } = parseArgs({ args, options, strict: false, tokens: true });
+  const { tokens } = parseArgs({ args, options, strict: false, tokens: true });
   const given = new Map<string, string[]>();
+  const operands: string[] = [];
+  const commandAt = operandNames(pattern).indexOf("CMD");
   for (const token of tokens) {
+    if (token.kind === "positional") {
+      // As in Docker, all that follows a program's name is that program's, even without "--".
+      if (operands.length === commandAt) return { given, operands: [...operands, ...args.slice(token.index)] };
+      operands.push(token.value);
+    }
     if (token.kind !== "option") continue;
     const name = owners.get(token.name);
     if (!name) throw usage(`the flag ${token.rawName} is not supported`);
@@ -76,7 +86,7 @@ function split(flags: Flags, args: string[], usage: Usage) {
     if (all[name].value && lacksValue) throw usage(`${token.rawName} needs a value`);
     given.set(name, [...(given.get(name) ?? []), token.value ?? "true"]);
   }
-  return { given, operands: positionals };
+  return { given, operands };
 }
 
 function flagValue(name: string, flag: Flag, given: string[] | undefined, usage: Usage) {
@@ -93,10 +103,9 @@ function flagValue(name: string, flag: Flag, given: string[] | undefined, usage:
 }
 
 function checkOperands(pattern: string, operands: string[], usage: Usage): void {
-  const words = (text: string) => text.match(/[A-Z][A-Z_]*/g) ?? [];
-  const missing = words(pattern.split("[")[0])[operands.length];
+  const missing = operandNames(pattern.split("[")[0])[operands.length];
   if (missing) throw usage(`${missing} is missing`);
-  const extra = operands[words(pattern).length];
+  const extra = operands[operandNames(pattern).length];
   if (extra !== undefined && !pattern.includes("...")) throw usage(`"${extra}" was not expected`);
 }
 
@@ -106,11 +115,7 @@ export function helpRows(rows: [string, string][]): string {
   return rows.map(([left, right]) => `  ${left.padEnd(width)}  ${right}\n`).join("");
 }
 
-function helpText(
-  name: string,
-  summary: string,
-  { operands = "", flags }: Pick<Definition<Flags>, "operands" | "flags">,
-) {
+function helpText(name: string, summary: string, { operands = "", flags }: Syntax) {
   const rows = Object.entries(flags).map(([flag, { short, aliases = [], value, choices, help }]): [string, string] => {
     const spellings = [...(short ? [`-${short}`] : []), ...[flag, ...aliases].map((long) => `--${long}`)];
     return [[spellings.join(", "), value].join(" ").trim(), choices ? `${help} [${choices.join(", ")}]` : help];
