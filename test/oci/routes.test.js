@@ -150,7 +150,7 @@ describe("proxies", { timeout: 20_000 }, () => {
     setProxies(t, {
       HTTP_PROXY: `http://${proxy.host}`,
       HTTPS_PROXY: proxy.host,
-      NO_PROXY: "a.test, .inner.test,b.test:81",
+      NO_PROXY: "a.test, .inner.test,b.test:81,10.0.0.0/8,fd00::/8, ::2,192.0.2.0/99",
     });
     await pull(await source(t, "registry.test/app", { plainHttp: true }));
     await pull(await open());
@@ -160,13 +160,18 @@ describe("proxies", { timeout: 20_000 }, () => {
       paths.map((path) => `GET http://registry.test/v2/app/${path}`),
     );
     const proxied = (host) => proxyFromEnvironment(new URL(`http://${host}`)) !== undefined;
-    assert.deepEqual(["a.test", "x.inner.test", "b.test:81", "b.test", "aa.test"].map(proxied), [
-      false,
-      false,
-      false,
-      true,
-      true,
-    ]);
+    const exempt = [
+      "a.test",
+      "x.a.test",
+      "x.inner.test",
+      "b.test:81",
+      "x.b.test:81",
+      "10.9.8.7:5",
+      "[fd12::1]",
+      "[::2]",
+    ];
+    const others = ["b.test", "aa.test", "11.0.0.1", "192.0.2.1", "[fe00::1]"];
+    assert.deepEqual([...exempt, ...others].filter(proxied), others);
   });
 
   test("a blob proxy carries blobs only, and the origin stands in for it if allowed", async (t) => {

@@ -2,14 +2,30 @@ import type { Socket } from "node:net";
 import { getProxyForUrl } from "proxy-from-env";
 import { LazuliError } from "../../errors.js";
 import { Transient } from "./failure.js";
-import { parseProxy, portOf, proxyHeaders, whenReady } from "./socket.js";
+import { hostOf, parseProxy, portOf, proxyHeaders, whenReady } from "./socket.js";
 
 const http = process.getBuiltinModule("http");
+const net = process.getBuiltinModule("net");
+
+/** What Go and curl read in `NO_PROXY`, and the library does not: address ranges, and the hosts below a bare domain. */
+function isExempt(url: URL, entry: string): boolean {
+  const host = hostOf(url);
+  const family = net.isIP(host);
+  if (!family) return [host, `${host}:${portOf(url)}`].some((name) => name.endsWith(`.${entry}`));
+  const width = family === 4 ? 32 : 128;
+  const [, address = "", bits = width] = /^([^/]+)(?:\/(\d+))?$/.exec(entry) ?? [];
+  if (net.isIP(address) !== family || Number(bits) > width) return false;
+  const type = family === 4 ? "ipv4" : "ipv6";
+  const range = new net.BlockList();
+  range.addSubnet(address, Number(bits), type);
+  return range.check(host, type);
+}
 
 /** The proxy that `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` give for `url`. */
 export function proxyFromEnvironment(url: URL): URL | undefined {
   const address = getProxyForUrl(url.href);
-  if (!address) return undefined;
+  const exempt = (process.env.no_proxy || process.env.NO_PROXY || "").toLowerCase().match(/[^,\s]+/g);
+  if (!address || exempt?.some((entry) => isExempt(url, entry))) return undefined;
   // The library gives a bare `host:port` the scheme of `url`; Go and curl take it as plain HTTP.
   const bare = address.slice(url.protocol.length + 2);
   const wasBare = Object.entries(process.env).some(([name, value]) => /_proxy$/i.test(name) && value === bare);
