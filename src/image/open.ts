@@ -129,11 +129,11 @@ function configReader({ config }: Manifest, entry: Entry, remote: Remote): () =>
 
 /** A manifest named by its digest comes from the cache if it can. A tag does only while the registry is down. */
 async function findManifest(origin: ReferenceOrigin, { cache, remote, log, serving }: Context<ImageSource>) {
-  const byDigest = async (digest?: string) => {
+  const byDigest = async (digest?: string, brief = false) => {
     const given = digest && digest === origin.manifest && origin.manifestText;
     const cached = digest && cache.read(`image-${digestHex(digest)}.manifest`);
     if (cached) return documentOf(cached, digest);
-    const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest);
+    const asked = given ? documentOf(Buffer.from(given), digest) : remote.readManifest(digest, { brief });
     // The head, the pack and the configuration will be asked for together.
     if (serving) remote.warmUp(3);
     // Native code loads while the request is on its way.
@@ -146,7 +146,7 @@ async function findManifest(origin: ReferenceOrigin, { cache, remote, log, servi
     const record = `tag-${sha256Hex(origin.reference)}.digest`;
     const known = cache.read(record)?.toString();
     try {
-      const document = await byDigest();
+      const document = await byDigest(undefined, known !== undefined);
       const { digest } = document.descriptor;
       if (digest !== known) cache.writeSoon(record, Buffer.from(digest));
       return document;

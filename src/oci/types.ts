@@ -89,8 +89,8 @@ export interface BlobSource {
 
 /** An image's place: a repository, a layout or an archive, with the tag or digest that the reference gave. */
 export interface ImageSource extends BlobSource {
-  /** The document with this digest, or the one that the reference names. */
-  readManifest(digest?: string): Promise<Document>;
+  /** The document with this digest, or the one that the reference names. With `brief`, failures are retried less. */
+  readManifest(digest?: string, options?: { brief?: boolean }): Promise<Document>;
   /** A whole blob, with back-pressure. The iteration fails at its end if the digest or the size is wrong. */
   openBlob(descriptor: Descriptor, signal?: AbortSignal): AsyncIterable<Buffer>;
   /** Manifests whose subject is `digest`. */

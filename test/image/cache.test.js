@@ -32,6 +32,9 @@ describe("the cache", { timeout: 90_000 }, () => {
     const first = await bed.open(reference);
     await readFile(first, "data");
     await first.close();
+    bed.registry.options.hook = () => ({ status: 503 });
+    assert.ok((await readOnce(bed, reference, "data")).equals(data));
+    assert.match(bed.events.at(-1).cause, /answered 503 .*\(tried for \d s\)/);
     await bed.registry.stop();
     assert.ok((await readOnce(bed, reference, "data")).equals(data));
     assert.match(bed.events.at(-1).message, /tag last named/);

@@ -61,9 +61,9 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
     if (this.#replaced.length > 1) this.#replaced.shift()?.close();
   }
 
-  async readManifest(this: Remote<ImageSource>, digest?: string) {
+  async readManifest(this: Remote<ImageSource>, ...asked: Parameters<ImageSource["readManifest"]>) {
     this.counts.requests++;
-    const document = await this.#source.readManifest(digest);
+    const document = await this.#source.readManifest(...asked);
     this.counts.fetchedBytes += document.bytes.length;
     return document;
   }

@@ -51,8 +51,12 @@ export class Repository {
     throw new LazuliError("USAGE", `no host in the hosts.toml of ${this.reference.registry} can ${capability}`);
   }
 
-  /** Runs `work` with retries, on one server after another. */
-  ask<T>(capability: Capability, work: (endpoint: Endpoint, attempt: Attempt) => Promise<T>): Promise<T> {
+  /** Runs `work` with retries, on one server after another. `brief` gives up as soon as on a server that is down. */
+  ask<T>(
+    capability: Capability,
+    work: (endpoint: Endpoint, attempt: Attempt) => Promise<T>,
+    brief = false,
+  ): Promise<T> {
     // The parts of a push must all go to one server.
     const endpoints = this.able(capability).slice(capability === "push" ? -1 : 0);
     const failover = this.#failovers.get(capability) ?? new Failover(endpoints);
@@ -63,16 +67,16 @@ export class Repository {
       server: endpoints[endpoints.length - 1].url.host,
       lifetime: this.lifetime,
       deadlineMs: patience,
-      firstContactMs: () => (reached() ? undefined : FIRST_CONTACT_MS),
+      firstContactMs: () => (reached() && !brief ? undefined : FIRST_CONTACT_MS),
     };
     return retry(policy, (attempt) => failover.run((endpoint) => work(endpoint, attempt)));
   }
 
   /** The document under a tag or a digest. */
-  readDocument(name: string, capability: Capability = isDigest(name) ? "pull" : "resolve"): Promise<Document> {
+  readDocument(name: string, { forPush = false, brief = false } = {}): Promise<Document> {
     const pinned = isDigest(name) ? name : undefined;
     const what = formatReference({ ...this.reference, tag: pinned ? undefined : name, digest: pinned });
-    return this.ask(capability, async (endpoint, { stallMs, failures }) => {
+    const read = async (endpoint: Endpoint, { stallMs, failures }: Attempt) => {
       const reply = await endpoint.fetch(`manifests/${name}`, { headers: { accept: ACCEPT }, stallMs });
       if (!reply.ok) {
         const error = await endpoint.failure(reply, what);
@@ -91,6 +95,7 @@ export class Repository {
         const message = `${what}: ${reply.isHtml ? `${reply.url.host} sent a web page, not a manifest` : error.message}`;
         throw failures + 1 < DOCUMENT_TRIES ? new Transient(message) : new LazuliError(error.code, message);
       }
-    });
+    };
+    return this.ask(forPush ? "push" : pinned ? "pull" : "resolve", read, brief);
   }
 }

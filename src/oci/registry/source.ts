@@ -24,9 +24,9 @@ export class RegistrySource extends HttpBlobs implements ImageSource {
     return this.#scope;
   }
 
-  async readManifest(digest = this.reference.digest): Promise<Document> {
+  async readManifest(digest = this.reference.digest, { brief = false } = {}): Promise<Document> {
     if (digest !== undefined) digestHex(digest);
-    return this.#repository.readDocument(digest ?? this.reference.tag ?? "latest");
+    return this.#repository.readDocument(digest ?? this.reference.tag ?? "latest", { brief });
   }
 
   async referrers(digest: string): Promise<Descriptor[]> {

@@ -121,7 +121,7 @@ export class RegistryTarget implements ImageTarget {
     });
     if (indexed || !document.bytes.includes('"subject"')) return;
     await this.#inTurn(async () => {
-      const update = await referrersUpdate((name) => this.#repository.readDocument(name, "push"), document);
+      const update = await referrersUpdate((name) => this.#repository.readDocument(name, { forPush: true }), document);
       if (update) await this.writeManifest(update.index, update.tag);
     });
   }
