@@ -20,8 +20,9 @@ export function parsePax(bytes: Buffer): PaxRecords {
     if (space <= at || equals <= space + 1 || !(equals < end) || text[end - 1] !== "\n") {
       throw malformed("a broken record");
     }
-    const key = text.slice(space + 1, equals);
-    const value = text.slice(equals + 1, end - 1);
+    // A slice of `text` would keep the whole header in memory for as long as the tree holds that name.
+    const key = bytes.toString("latin1", space + 1, equals);
+    const value = bytes.toString("latin1", equals + 1, end - 1);
     // The first sparse format repeats these two keys; the second lists the same numbers in one record.
     if (key === "GNU.sparse.offset" || key === "GNU.sparse.numbytes") sparseMap.push(value);
     else records.set(key, value);
