@@ -1,7 +1,7 @@
 import { writeFileSync } from "node:fs";
 import { constants } from "node:os";
 import { optimize } from "../container/optimize.js";
-import { LazuliError } from "../errors.js";
+import { LazuliError, printable } from "../errors.js";
 import { formatRecording } from "../format/recording.js";
 import { defineCommand } from "./command.js";
 import { containerFlags, containerOptions } from "./container-flags.js";
@@ -46,7 +46,7 @@ export default defineCommand({
       until: values.until === undefined ? undefined : parsePattern(values.until),
       signal: stop.signal,
       onLine: (line) => console.error(line),
-      onNote: (note) => console.error(note),
+      onNote: (note) => console.error(printable(note)),
       onRecorded(recording) {
         if (values["save-recording"]) writeFileSync(values["save-recording"], formatRecording(recording));
       },
