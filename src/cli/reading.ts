@@ -1,9 +1,9 @@
 // What the commands that read an image with no mount share.
-import { createWriteStream } from "node:fs";
 import { pipeline } from "node:stream/promises";
 import { hasCode } from "../errors.js";
 import { openImage } from "../image/open.js";
 import type { Image, ImageSpec } from "../image/types.js";
+import { replaceFile } from "../oci/local/files.js";
 
 export async function withImage<T>(spec: ImageSpec, work: (image: Image) => Promise<T>): Promise<T> {
   const image = await openImage(spec);
@@ -16,9 +16,10 @@ export async function withImage<T>(spec: ImageSpec, work: (image: Image) => Prom
 
 /** Writes to a file or a FIFO or, for "-", to stdout, whose reader may stop early as `head` does. */
 export async function writeOut(content: AsyncIterable<Buffer> | Iterable<string>, path = "-"): Promise<void> {
+  if (path !== "-") return replaceFile(path, content);
   try {
-    await pipeline(content, path === "-" ? process.stdout : createWriteStream(path));
+    await pipeline(content, process.stdout);
   } catch (error) {
-    if (path !== "-" || !hasCode(error, "EPIPE")) throw error;
+    if (!hasCode(error, "EPIPE")) throw error;
   }
 }

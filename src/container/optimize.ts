@@ -1,5 +1,4 @@
 // Adds a start-up pack to an image: from a run that is recorded now, or from an earlier recording.
-import { rmSync } from "node:fs";
 import { convert } from "../convert/convert.js";
 import type { ConvertOptions } from "../convert/options.js";
 import { checkPackable, type PackSummary, publishWithPack } from "../convert/pack.js";
@@ -8,6 +7,7 @@ import { serveImage } from "../image/open.js";
 import { bootstrapLayer, resolveManifest } from "../oci/manifest.js";
 import { openSource, openTarget } from "../oci/open.js";
 import type { ImageTarget } from "../oci/types.js";
+import { removeTemporary, temporary } from "../temporary.js";
 import { type RecordOptions, record } from "./record.js";
 import { scratchFolder } from "./scratch.js";
 
@@ -26,13 +26,13 @@ export async function optimize(options: OptimizeOptions): Promise<PackSummary> {
   try {
     const result = await optimizeLazy(options, target);
     if (result) return result;
-    scratch = scratchFolder();
+    scratch = temporary(scratchFolder());
     const converted = `oci:${scratch}:lazy`;
     await convert({ ...options, target: converted });
     return (await optimizeLazy({ ...options, source: converted }, target)) as PackSummary;
   } finally {
     await target.close();
-    if (scratch) rmSync(scratch, { recursive: true, force: true });
+    if (scratch) removeTemporary(scratch);
   }
 }
 

@@ -6,8 +6,8 @@ import { Codec, ExtentTableBuilder, encodeExtentTable } from "../format/extents.
 import { encodeHead, formatSection, HEAD_ANNOTATION, type HeadDevice } from "../format/head.js";
 import { BOOTSTRAP_PATH } from "../format/rafs/layout.js";
 import { treeSize } from "../format/rafs/write.js";
-import { alignUp } from "../format/struct.js";
-import { plainTarHeader, TAR_BLOCK } from "../format/tar/header.js";
+import { plainTarHeader } from "../format/tar/header.js";
+import { TAR_END, tarPadding } from "../format/tar/writer.js";
 import { digest, sha256Hex } from "../native/digest.js";
 
 export const HEAD_PATH = "image/lazuli.head";
@@ -18,7 +18,6 @@ const TABLE_SLICE = 1024 * 1024;
 const MEMBERS_AT_ONCE = 16;
 
 const compress = (bytes: Buffer, level = 6) => promisify(gzip)(bytes, { level, chunkSize: TREE_SLICE });
-const padding = (size: number) => Buffer.alloc(alignUp(size, TAR_BLOCK) - size);
 
 export interface BootstrapLayer {
   content: Buffer[];
@@ -66,9 +65,9 @@ export async function packBootstrap(bootstrap: Buffer, devices?: HeadDevice[]): 
     const encodedTable = encodeExtentTable(table.finish("sha256")).toString("base64");
     const about = { size: bootstrap.length, treeSize: tree, table: encodedTable };
     lastFile = encodeHead({ version: 1, bootstrap: about, devices });
-    await add(padding(bootstrap.length), plainTarHeader(HEAD_PATH, lastFile.length));
+    await add(tarPadding(bootstrap.length), plainTarHeader(HEAD_PATH, lastFile.length));
     annotations[HEAD_ANNOTATION] = formatSection({ ...(await add(lastFile)), sha256: sha256Hex(lastFile) });
   }
-  await add(padding(lastFile.length), Buffer.alloc(2 * TAR_BLOCK));
+  await add(tarPadding(lastFile.length), TAR_END);
   return { content, diffId: `sha256:${tar.digest("hex")}`, annotations };
 }

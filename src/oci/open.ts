@@ -20,7 +20,7 @@ export async function openTarget(reference: string, access: AccessOptions = {}):
     return (await import("./registry/target.js")).RegistryTarget.open(parsed, access);
   if (parsed.digest) throw new LazuliError("USAGE", `the target ${reference} should be named by a tag, not a digest`);
   if (parsed.transport === "oci") return new (await import("./local/layout-target.js")).LayoutTarget(parsed);
-  if (parsed.transport === "oci-archive") return new (await import("./local/archive-target.js")).ArchiveTarget(parsed);
+  if (parsed.transport === "oci-archive") return (await import("./local/archive-target.js")).ArchiveTarget.open(parsed);
   throw new LazuliError("UNSUPPORTED", `${reference} can be a source, but not a target`, {
     remedy: "Write oci-archive:FILE instead.",
   });

@@ -1,14 +1,16 @@
 // Builds a blob and a bootstrap, as files, from one directory or tar.
-import { createHash, randomUUID } from "node:crypto";
+import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { open, rename, rm, stat, writeFile } from "node:fs/promises";
+import { open, rename, stat, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { LazuliError } from "../../errors.js";
 import { eachNode, mergeTrees } from "../../format/merge.js";
 import { resolveHints } from "../../format/paths.js";
 import { isBlobId } from "../../format/rafs/blob-id.js";
 import type { Blob, Tree } from "../../format/tree.js";
+import { partialFile } from "../../oci/local/files.js";
 import { digestHex } from "../../oci/reference.js";
+import { removeTemporary } from "../../temporary.js";
 import { type BlobOptions, blobSettings, buildBlob, chunkDictionary, type StoreBlob } from "../blob.js";
 import { readLayer } from "../decompress.js";
 import type { ConvertOptions } from "../options.js";
@@ -69,6 +71,7 @@ function storeIn(path: string): StoreBlob {
 
 async function checkOptions({ source, type, blob, blobDir, blobId, ...options }: CreateOptions): Promise<void> {
   if ((blob === undefined) === (blobDir === undefined)) throw usage("give either --blob or --blob-dir");
+  if (blobDir !== undefined && !(await stat(blobDir)).isDirectory()) throw usage(`${blobDir} is not a directory`);
   if (blobId !== undefined && !isBlobId(blobId)) throw usage(`"${blobId}" cannot be a blob id`);
   if (type === "ref" && (options.fsVersion === 5 || options.chunkDict !== undefined)) {
     throw usage("an index into a gzip layer needs --fs-version 6, and takes no --chunk-dict");
@@ -117,7 +120,7 @@ export async function create(options: CreateOptions): Promise<BuildResult> {
     dictionary: dictionary && chunkDictionary(dictionary.tree, settings),
     inlineBootstrap: options.bootstrap === undefined ? finish : undefined,
   };
-  const path = options.blob ?? join(blobDir, `.partial-${randomUUID()}`);
+  const path = options.blob ?? partialFile(blobDir);
   try {
     const bytes = () => createReadStream(source, { highWaterMark: 1 << 19 });
     const entries = () =>
@@ -132,6 +135,6 @@ export async function create(options: CreateOptions): Promise<BuildResult> {
     if (options.bootstrap !== undefined) await writeFile(options.bootstrap, finish(trees[0]));
     return { blobs: blobs.map(({ id }) => id), fsVersion, compressor: blob.compressor, unmatched };
   } finally {
-    if (options.blob === undefined) await rm(path, { force: true });
+    if (options.blob === undefined) removeTemporary(path);
   }
 }

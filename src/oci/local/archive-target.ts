@@ -1,38 +1,56 @@
 // Writing an OCI archive: a layout in a folder beside it, which `commit` packs.
-import { randomUUID } from "node:crypto";
-import { readdir, rename, rm, writeFile } from "node:fs/promises";
-import { basename, dirname, join } from "node:path";
-import { alignUp } from "../../format/struct.js";
-import { plainTarHeader, TAR_BLOCK } from "../../format/tar/header.js";
+import { readdir, realpath } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { hasCode, LazuliError } from "../../errors.js";
+import { plainTarHeader } from "../../format/tar/header.js";
+import { TAR_END, tarPadding } from "../../format/tar/writer.js";
+import { removeTemporary } from "../../temporary.js";
 import type { LocalReference } from "../reference.js";
 import type { Document } from "../types.js";
-import { openRegion, type Region, readRegion, writeFailure } from "./files.js";
+import { archiveNames } from "./archive.js";
+import { openRegion, partialFile, type Region, readRegion, replaceFile } from "./files.js";
 import { LayoutTarget } from "./layout-target.js";
+
+/** A tag reads as if it added an image, as it does to a layout. But an archive is replaced whole. */
+async function refuseToLoseImages({ path, tag }: LocalReference): Promise<void> {
+  if (tag === undefined) return;
+  const images = await archiveNames(path).catch((error) => (hasCode(error, "MALFORMED") ? [] : Promise.reject(error)));
+  const other = images.find((names) => !names.includes(tag));
+  if (!other) return;
+  const message = `${path} holds another image (${other[0] ?? "with no name"}), and an archive is replaced whole`;
+  throw new LazuliError("BUSY", message, {
+    remedy: "Remove it, name another file, or keep several images in oci:DIR.",
+  });
+}
 
 export class ArchiveTarget extends LayoutTarget {
   readonly #path: string;
   readonly #staging: string;
 
-  constructor(reference: LocalReference) {
-    const staging = join(dirname(reference.path), `.${basename(reference.path)}-${randomUUID()}`);
+  /** It refuses a directory, a FIFO or a device before any work is done. */
+  static async open(reference: LocalReference): Promise<ArchiveTarget> {
+    const old = await openRegion(reference.path);
+    await old?.file.close();
+    if (!old) return new ArchiveTarget(reference, reference.path);
+    await refuseToLoseImages(reference);
+    return new ArchiveTarget(reference, await realpath(reference.path));
+  }
+
+  private constructor(reference: LocalReference, path: string) {
+    const staging = partialFile(dirname(path));
     super(reference, staging);
-    this.#path = reference.path;
+    this.#path = path;
     this.#staging = staging;
   }
 
   override async commit(document: Document): Promise<void> {
     await super.commit(document);
-    const packed = join(this.#staging, "packed");
-    try {
-      await writeFile(packed, this.#pack(), { flush: true });
-      await rename(packed, this.#path);
-    } catch (error) {
-      throw writeFailure(this.#path, error);
-    }
+    await replaceFile(this.#path, this.#pack());
   }
 
   override async close(): Promise<void> {
-    await rm(this.#staging, { recursive: true, force: true, maxRetries: 3 });
+    await super.close();
+    removeTemporary(this.#staging);
   }
 
   async *#pack(): AsyncGenerator<Buffer> {
@@ -49,14 +67,13 @@ export class ArchiveTarget extends LayoutTarget {
         if (name.length > 100) yield* padded(plainTarHeader("././@LongLink", name.length, 0, "L"), Buffer.from(name));
         yield plainTarHeader(name, region.size, 0o644);
         yield* readRegion(region, buffer);
-        yield padding(region.size);
+        yield tarPadding(region.size);
       } finally {
         await region.file.close();
       }
     }
-    yield Buffer.alloc(2 * TAR_BLOCK);
+    yield TAR_END;
   }
 }
 
-const padding = (size: number) => Buffer.alloc(alignUp(size, TAR_BLOCK) - size);
-const padded = (header: Buffer, body: Buffer) => [header, body, padding(body.length)];
+const padded = (header: Buffer, body: Buffer) => [header, body, tarPadding(body.length)];

@@ -9,7 +9,7 @@ import { S_IFMT, S_IFREG } from "../../format/tree.js";
 import { parseIndex } from "../manifest.js";
 import type { LocalReference } from "../reference.js";
 import type { ImageSource } from "../types.js";
-import { dockerSaveAsLayout } from "./docker-save.js";
+import { dockerSaveAsLayout, savedImages } from "./docker-save.js";
 import {
   type Files,
   isGzip,
@@ -21,7 +21,7 @@ import {
   readRegion,
   writeFailure,
 } from "./files.js";
-import { LayoutSource } from "./layout.js";
+import { isProper, LayoutSource, layoutImages } from "./layout.js";
 
 const SCAN_BYTES = 16 * 1024;
 const MAX_LINKS = 8;
@@ -41,6 +41,18 @@ export async function openArchive(reference: LocalReference): Promise<ImageSourc
   } catch (error) {
     files.close();
     throw error;
+  }
+}
+
+/** The names of each image in an archive of either kind. */
+export async function archiveNames(path: string): Promise<string[][]> {
+  const files = await openTar(path);
+  try {
+    const [index, list] = await Promise.all([files.find("index.json"), files.find("manifest.json")]);
+    const images = index ? await layoutImages(index) : list ? await savedImages(list) : [];
+    return images.filter(isProper).map(({ names }) => names);
+  } finally {
+    files.close();
   }
 }
 

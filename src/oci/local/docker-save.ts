@@ -8,7 +8,7 @@ import { MEDIA } from "../media.js";
 import type { LocalReference } from "../reference.js";
 import type { Descriptor } from "../types.js";
 import { type Files, isGzip, type Region, readAll, readHead, readRegion } from "./files.js";
-import { blobPath, pickImage } from "./layout.js";
+import { blobPath, type Named, pickImage } from "./layout.js";
 
 const ZSTD_MAGIC = "28b52ffd";
 
@@ -18,13 +18,13 @@ interface SavedImage {
   Layers: string[] | null;
 }
 
-async function readList(list: Region): Promise<SavedImage[]> {
+export async function savedImages(list: Region): Promise<Named<SavedImage>[]> {
   const text = new TextDecoder().decode(await readAll(list));
   const areTexts = (value: unknown) => Array.isArray(value) && value.every((item) => typeof item === "string");
   try {
     const images = JSON.parse(text) as SavedImage[];
     if (images.every(({ Config, RepoTags, Layers }) => [[Config], RepoTags ?? [], Layers ?? []].every(areTexts))) {
-      return images;
+      return images.map((image) => ({ image, names: image.RepoTags ?? [] }));
     }
   } catch {
     // Not JSON, or not a list of objects.
@@ -51,8 +51,7 @@ export async function dockerSaveAsLayout(files: Files, list: Region, reference: 
     if (!region) throw new LazuliError("MALFORMED", `${reference.path} lacks ${name}, which its manifest.json names`);
     return region;
   };
-  const images = (await readList(list)).map((image) => ({ image, names: image.RepoTags ?? [] }));
-  const { Config, Layers } = pickImage(images, reference);
+  const { Config, Layers } = pickImage(await savedImages(list), reference);
   const configBytes = await readAll(await member(Config));
   const config = { mediaType: MEDIA.ociConfig, digest: ociDigest(configBytes), size: configBytes.length };
   const diffIds = parseConfig(configBytes).rootfs.diff_ids;

@@ -1,9 +1,11 @@
 // Reading and writing the files of layouts, archives and blob folders.
 import { randomUUID } from "node:crypto";
 import { constants } from "node:fs";
-import { type FileHandle, open, unlink } from "node:fs/promises";
+import { type FileHandle, lstat, open, rename, unlink, writeFile } from "node:fs/promises";
+import { dirname } from "node:path";
 import { hasCode, LazuliError } from "../../errors.js";
 import { checkLimit } from "../../format/limits.js";
+import { removeTemporary, temporary } from "../../temporary.js";
 
 const PIECE_BYTES = 1024 * 1024;
 
@@ -100,6 +102,25 @@ export function writeFailure(place: string, cause: unknown, remedy?: string): un
   if (!(cause instanceof Error && "syscall" in cause)) return cause;
   const code = hasCode(cause, "EACCES", "EPERM", "EROFS") ? "DENIED" : "HOST";
   return new LazuliError(code, `${place} cannot be written (${cause.message.split(",")[0]})`, { remedy, cause });
+}
+
+/** A name in `folder` for a file that is not whole yet. Give it to `removeTemporary` in the end. */
+export function partialFile(folder: string): string {
+  return temporary(`${folder}/.partial-${randomUUID()}`);
+}
+
+/** A regular file stays as it was unless all of `content` arrives. A FIFO, a device or a symlink is written through. */
+export async function replaceFile(path: string, content: Parameters<typeof writeFile>[1]): Promise<void> {
+  const old = await lstat(path).catch(() => undefined);
+  const partial = old?.isFile() === false ? undefined : partialFile(dirname(path));
+  try {
+    await writeFile(partial ?? path, content, { mode: (old?.mode ?? 0o666) & 0o777, flush: Boolean(partial) });
+    if (partial) await rename(partial, path);
+  } catch (error) {
+    throw writeFailure(path, error);
+  } finally {
+    if (partial) removeTemporary(partial);
+  }
 }
 
 /** A file with no name, which goes when it is closed. /tmp is often memory, so /var/tmp comes first. */

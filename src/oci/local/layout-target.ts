@@ -1,15 +1,17 @@
 // Writing an OCI image layout. Every file appears under its name only once it is whole.
-import { createHash, randomUUID } from "node:crypto";
+import { createHash } from "node:crypto";
 import { closeSync, existsSync, mkdirSync, openSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
-import { rename, rm, writeFile } from "node:fs/promises";
+import { rename, writeFile } from "node:fs/promises";
 import { dirname } from "node:path";
+import { LazuliError } from "../../errors.js";
 import { lock } from "../../native/lock.js";
+import { removeTemporary } from "../../temporary.js";
 import { parseIndex } from "../manifest.js";
 import { ANNOTATION, MEDIA } from "../media.js";
 import { formatReference, type LocalReference } from "../reference.js";
 import { oneAtATime, referrersUpdate } from "../referrers.js";
 import type { Descriptor, Document, ImageSource, ImageTarget, Index } from "../types.js";
-import { writeFailure } from "./files.js";
+import { partialFile, writeFailure } from "./files.js";
 import { blobPath, LayoutSource } from "./layout.js";
 
 export class LayoutTarget implements ImageTarget {
@@ -17,6 +19,7 @@ export class LayoutTarget implements ImageTarget {
   readonly #folder: string;
   readonly #tag: string;
   readonly #inTurn = oneAtATime();
+  #closed = false;
 
   constructor(reference: LocalReference, folder = reference.path) {
     this.name = formatReference(reference);
@@ -62,35 +65,41 @@ export class LayoutTarget implements ImageTarget {
     return this.writeManifest(document, this.#tag);
   }
 
-  async close(): Promise<void> {}
+  async close(): Promise<void> {
+    this.#closed = true;
+  }
 
   #path(digest: string): string {
     return `${this.#folder}/${blobPath(digest)}`;
   }
 
-  #temporary(): string {
-    return `${this.#folder}/.partial-${randomUUID()}`;
+  /** A write that outlives a failed job must not bring back a folder that `close` removed. */
+  #makeFolder(path: string): void {
+    if (this.#closed) throw new LazuliError("UNAVAILABLE", `${this.name} was closed`);
+    mkdirSync(path, { recursive: true });
   }
 
   async #store(content: Iterable<Buffer> | AsyncIterable<Buffer>, digestAtEnd: () => string): Promise<string> {
-    const temporary = this.#temporary();
+    let temporary: string | undefined;
     try {
-      mkdirSync(this.#folder, { recursive: true });
+      this.#makeFolder(this.#folder);
+      temporary = partialFile(this.#folder);
       await writeFile(temporary, content);
       const digest = digestAtEnd();
-      mkdirSync(dirname(this.#path(digest)), { recursive: true });
+      this.#makeFolder(dirname(this.#path(digest)));
       await rename(temporary, this.#path(digest));
       return digest;
     } catch (error) {
-      await rm(temporary, { force: true }).catch(() => {});
       throw writeFailure(this.#folder, error);
+    } finally {
+      if (temporary) removeTemporary(temporary);
     }
   }
 
   /** Under a lock on the folder, so that two processes that each add a tag lose neither. */
   #setTag(tag: string, { mediaType, digest, size }: Descriptor): void {
     const file = `${this.#folder}/index.json`;
-    const temporary = this.#temporary();
+    const temporary = partialFile(this.#folder);
     const empty: Index = { schemaVersion: 2, mediaType: MEDIA.ociIndex, manifests: [] };
     const folder = openSync(this.#folder, "r");
     try {
@@ -105,6 +114,7 @@ export class LayoutTarget implements ImageTarget {
       throw writeFailure(file, error);
     } finally {
       closeSync(folder);
+      removeTemporary(temporary);
     }
   }
 }

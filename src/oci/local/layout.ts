@@ -6,7 +6,7 @@ import { digestHex, formatReference, type LocalReference, parseReference } from 
 import { referrersByTag } from "../referrers.js";
 import type { Descriptor, Document, ImageSource } from "../types.js";
 import { LocalBlobs } from "./blobs.js";
-import { type Files, filesAt, readAll } from "./files.js";
+import { type Files, filesAt, type Region, readAll } from "./files.js";
 
 export function blobPath(digest: string): string {
   return `blobs/${digest.split(":")[0]}/${digestHex(digest)}`;
@@ -16,6 +16,17 @@ export interface Named<Image> {
   image: Image;
   names: string[];
 }
+
+/** The digests in a layout's index.json, with their names. */
+export async function layoutImages(index: Region): Promise<Named<string>[]> {
+  return parseIndex(await readAll(index)).manifests.map(({ digest, annotations }) => ({
+    image: digest,
+    names: [annotations?.[ANNOTATION.refName] ?? [], annotations?.[ANNOTATION.imageName] ?? []].flat(),
+  }));
+}
+
+/** Tags made from a digest hold what belongs to another image: its referrers, or its original layers. */
+export const isProper = ({ names }: Named<unknown>) => !names.some((name) => /^sha\d+-[a-f\d]{64}/.test(name));
 
 /** The image that `tag` names. With no tag: the only one, or else `latest`. */
 export function pickImage<Image>(images: Named<Image>[], { tag, ...place }: LocalReference): Image {
@@ -27,8 +38,7 @@ export function pickImage<Image>(images: Named<Image>[], { tag, ...place }: Loca
       throw error;
     }
   };
-  // Tags made from a digest hold what belongs to another image: its referrers, or its original layers.
-  const proper = images.filter(({ names }) => !names.some((name) => /^sha\d+-[a-f\d]{64}/.test(name)));
+  const proper = images.filter(isProper);
   const wanted = tag ?? "latest";
   const found =
     (tag === undefined && new Set(proper.map(({ image }) => image)).size === 1 ? proper[0] : undefined) ??
@@ -68,10 +78,6 @@ export class LayoutSource extends LocalBlobs implements ImageSource {
         remedy: "Check the path. An archive is written oci-archive:FILE or docker-archive:FILE.",
       });
     }
-    const images = parseIndex(await readAll(index)).manifests.map(({ digest, annotations }) => ({
-      image: digest,
-      names: [annotations?.[ANNOTATION.refName] ?? [], annotations?.[ANNOTATION.imageName] ?? []].flat(),
-    }));
-    return this.readManifest(pickImage(images, { ...this.#reference, tag }));
+    return this.readManifest(pickImage(await layoutImages(index), { ...this.#reference, tag }));
   }
 }
