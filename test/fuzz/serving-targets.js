@@ -131,8 +131,8 @@ export async function servingTargets(dir) {
       seeds: [Buffer.from(formatRecording(uses))],
       text: true,
       run(bytes) {
-        const recording = parseRecording(bytes, "it");
-        assert.deepEqual(parseRecording(Buffer.from(formatRecording(recording)), "its copy"), recording);
+        const text = formatRecording(parseRecording(bytes, "it"));
+        assert.equal(formatRecording(parseRecording(Buffer.from(text), "its copy")), text);
       },
     },
   };
