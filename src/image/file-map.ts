@@ -43,7 +43,7 @@ const DEVICE_PAGES = 2 ** 32;
 
 /** `libc.so.6` and `libz.so.1.2` are of one kind, and so are all names without a dot. */
 function kindOf(name: ByteString): string {
-  return /\.([^.]*[^.\d][^.]*(?:\.\d)?)[.\d]*$/.exec(name)?.[1].replace(/\.\d$/, ".") ?? "";
+  return /\.(\d*[^.\d][^.]*(?:\.\d)?)[.\d]*$/.exec(name)?.[1].replace(/\.\d$/, ".") ?? "";
 }
 
 export class FileMap {
