@@ -12,7 +12,7 @@ on_node() { nsenter --target 1 --mount -- "$@"; }
 # put PATH MODE: replaces the node's file with standard input, if that differs.
 put() {
   mkdir -p "$(dirname "$host$1")"
-  cat >"$host$1.new"
+  (umask 077 && cat >"$host$1.new")
   chmod "$2" "$host$1.new"
   cmp -s "$host$1.new" "$host$1" || changed=yes
   mv "$host$1.new" "$host$1"
@@ -33,8 +33,10 @@ exec $build/node $build/dist/lazuli.js "\$@"
 END
 put /etc/systemd/system/lazuli-snapshotter.service 644 <"$staged/deploy/lazuli-snapshotter.service"
 if [ -n "${LAZULI_FLAGS+set}" ]; then
-  put /etc/default/lazuli 644 <<END
-LAZULI_FLAGS=$(printf %s "$LAZULI_FLAGS" | tr '\n' ' ')
+  # The operator's own lines stay. They may hold a proxy's password.
+  put /etc/default/lazuli 600 <<END
+$(grep -sv '^[[:space:]]*LAZULI_FLAGS=' "$host/etc/default/lazuli" || true
+  printf LAZULI_FLAGS=%s "$LAZULI_FLAGS" | tr '\n' ' ')
 END
 fi
 

@@ -54,6 +54,14 @@ describe("the node installer", { timeout: 20_000 }, () => {
     assert.deepEqual(fs.readdirSync(join(host, "opt/lazuli")), ["two"]);
   });
 
+  test("keeps the operator's other settings", async () => {
+    fs.appendFileSync(join(host, "etc/default/lazuli"), "HTTPS_PROXY=http://ann:$ecret@proxy\n");
+    await install("two", { flags: "--driver fuse" });
+    assert.equal(read(host, "etc/default/lazuli"), "HTTPS_PROXY=http://ann:$ecret@proxy\nLAZULI_FLAGS=--driver fuse\n");
+    assert.equal(fs.statSync(join(host, "etc/default/lazuli")).mode & 0o777, 0o600);
+    assert.doesNotMatch(await install("two", { flags: "--driver fuse" }), /systemctl restart/);
+  });
+
   test("keeps the old build if the new one cannot run, and retries a restart that failed", async () => {
     await assert.rejects(install("three", { failing: "doctor" }));
     assert.match(read(host, "usr/local/bin/lazuli"), /\/opt\/lazuli\/two\/node/);
