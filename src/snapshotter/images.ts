@@ -106,8 +106,7 @@ export class Images {
     return this.#queues.run(image.id, async () => {
       const isStored = image.pinned && JSON.stringify(image.credentials) === JSON.stringify(credentials);
       if (isStored || this.get(image.id) !== image) return;
-      image.credentials = credentials;
-      this.#save(image);
+      this.#save(image, { credentials });
       await image.served?.setAccess(this.access(credentials));
     });
   }
@@ -120,8 +119,10 @@ export class Images {
   /** Resolves to the folder that holds its tree. */
   mount(image: LazyImage): Promise<string> {
     return this.#queues.run(image.id, async () => {
-      const served = await this.#open(image);
       const path = join(this.#mounts, image.id);
+      // An overlay keeps an image served after someone has unmounted it, but the next one would get an empty folder.
+      if (image.served?.mounted && !mountAt(path)) await this.#close(image);
+      const served = await this.#open(image);
       if (served.mounted) return path;
       mkdirSync(path, { recursive: true });
       await served.mount(path, { rootfs: true, driver: this.#options.driver });
@@ -172,10 +173,12 @@ export class Images {
     }
   }
 
-  #save(image: LazyImage): void {
-    const { namespace, reference, plan, credentials, pinned, stats } = image;
+  /** `changes` take effect only once they are on disk, so that a failed call can be made again. */
+  #save(image: LazyImage, changes: Partial<Stored> = {}): void {
+    const { namespace, reference, plan, credentials, pinned, stats } = { ...image, ...changes };
     const stored: Stored = { namespace, reference, plan, credentials, pinned, stats };
     writeDurably(this.#file(image), JSON.stringify(stored));
+    Object.assign(image, changes);
   }
 
   #attach(image: LazyImage, served: ServedImage): void {
@@ -186,8 +189,19 @@ export class Images {
   }
 
   async #open(image: LazyImage): Promise<ServedImage> {
+    if (this.get(image.id) !== image) {
+      throw new LazuliError("NOT_FOUND", `${image.reference} was removed meanwhile`, { remedy: "Pull it again." });
+    }
     image.lastUsed = Date.now();
-    if (image.served) return image.served;
+    const served = image.served ?? (await this.#serve(image));
+    if (!image.pinned) {
+      // The secret is stored once, in `credentials`, where a rotation replaces it.
+      this.#save(image, { pinned: { ...served.pinned, origin: { ...served.pinned.origin, access: undefined } } });
+    }
+    return served;
+  }
+
+  async #serve(image: LazyImage): Promise<ServedImage> {
     const { cacheDir, cacheLimit, fill } = this.#options;
     const access = this.access(image.credentials);
     const origin = image.pinned?.origin ?? (await this.#origin(image, access));
@@ -199,11 +213,6 @@ export class Images {
       fill,
     });
     this.#attach(image, served);
-    if (!image.pinned) {
-      // The secret is stored once, in `credentials`, where a rotation replaces it.
-      image.pinned = { ...served.pinned, origin: { ...served.pinned.origin, access: undefined } };
-      this.#save(image);
-    }
     return served;
   }
 

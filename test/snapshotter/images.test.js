@@ -1,0 +1,61 @@
+// The snapshotter's lazy images on a real mount host, without containerd.
+import assert from "node:assert/strict";
+import { mkdirSync, readFileSync, rmdirSync } from "node:fs";
+import { open, readFile } from "node:fs/promises";
+import { join } from "node:path";
+import { describe, test } from "node:test";
+import { startHost } from "#src/daemon/host.js";
+import { silent } from "#src/log.js";
+import { Images } from "#src/snapshotter/images.js";
+import { run } from "#tools/testbed/process.js";
+import { mountsUnder } from "#tools/testbed/scratch.js";
+import { useImage } from "../mount/sample.js";
+import { needs } from "../support/needs.js";
+
+describe("a node's lazy image", { ...needs("root", "fuse"), timeout: 30_000 }, () => {
+  const sample = useImage(() => [[{ path: "name", data: "sample" }]]);
+
+  async function setUp(t) {
+    const [root, host] = [sample.folder(), await startHost()];
+    t.after(host.close);
+    const images = new Images(root, host, { cacheDir: sample.folder() }, silent);
+    const image = images.ensure("default", sample.reference, { kind: "nydus", depth: 2, identity: "sample" });
+    return { root, images, image, record: join(root, "images", `${image.id}.json`) };
+  }
+
+  test("is mounted again if someone unmounted it under a container", async (t) => {
+    const { images, image } = await setUp(t);
+    const path = await images.mount(image);
+    const file = await open(join(path, "name"));
+    try {
+      await run(["umount", "--lazy", path]);
+      assert.equal(await readFile(join(await images.mount(image), "name"), "utf8"), "sample");
+      assert.equal(await file.readFile("utf8"), "sample");
+    } finally {
+      await file.close();
+    }
+  });
+
+  test("is not mounted once it is removed, as nothing would unmount it", async (t) => {
+    const { root, images, image } = await setUp(t);
+    await images.remove(image, () => false);
+    await assert.rejects(images.mount(image), { code: "NOT_FOUND" });
+    assert.deepEqual(mountsUnder(root), []);
+  });
+
+  test("gets its record and its secret at the next try, if the disk refused them", async (t) => {
+    const { images, image, record } = await setUp(t);
+    const credentials = { username: "ann", password: "rotated" };
+    const stored = () => JSON.parse(readFileSync(record, "utf8"));
+    async function atSecondTry(step) {
+      mkdirSync(`${record}.new`);
+      await assert.rejects(step(), { code: "EISDIR" });
+      rmdirSync(`${record}.new`);
+      await step();
+    }
+    await atSecondTry(() => images.open(image));
+    assert.equal(stored().pinned.origin.reference, sample.reference);
+    await atSecondTry(() => images.setCredentials(image, credentials));
+    assert.deepEqual([stored().credentials, image.served.pinned.origin.access.credentials], [credentials, credentials]);
+  });
+});
