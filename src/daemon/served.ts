@@ -5,6 +5,7 @@ import { readSuperblocks } from "../format/rafs/reader.js";
 import { PAGE } from "../format/tree.js";
 import { serveImage } from "../image/open.js";
 import { settle } from "../image/pending.js";
+import { withAccess } from "../image/spec.js";
 import type { Image, ImageDevice, ImageSpec } from "../image/types.js";
 import type { Log } from "../log.js";
 import type { DeviceLayout } from "../mount/erofs.js";
@@ -84,9 +85,8 @@ export class Served {
   }
 
   async setAccess(access: AccessOptions): Promise<ImageSpec> {
-    const { pinned } = this.record;
     // The image may have failed to open for want of these very credentials.
-    if ("reference" in pinned.origin) this.record.pinned = { ...pinned, origin: { ...pinned.origin, access } };
+    this.record.pinned = withAccess(this.record.pinned, access);
     const image = await this.image().catch(() => undefined);
     image?.setAccess(access);
     this.record.pinned = image?.pinned ?? this.record.pinned;

@@ -4,7 +4,7 @@ import { readTree } from "../format/rafs/reader.js";
 import type { Inode, TreeView } from "../format/rafs/view.js";
 import { PAGE } from "../format/tree.js";
 import type { Log } from "../log.js";
-import type { AccessOptions, BlobSource, Document, ImageConfig } from "../oci/types.js";
+import type { AccessOptions, Document, ImageConfig } from "../oci/types.js";
 import { Blocks } from "./blocks.js";
 import type { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
@@ -16,6 +16,7 @@ import type { Layout } from "./layout.js";
 import type { Pack } from "./pack/pack.js";
 import { Replay } from "./pack/replay.js";
 import { Pending, settle } from "./pending.js";
+import { connect, withAccess } from "./spec.js";
 import type { Image, ImageDevice, ImageSpec, ImageStats } from "./types.js";
 import { Upkeep } from "./upkeep.js";
 import { Waits } from "./waits.js";
@@ -34,7 +35,6 @@ export interface ImageParts {
   pack: Pack | undefined;
   log: Log;
   readConfig(): Promise<ImageConfig | undefined>;
-  reconnect(access: AccessOptions): Promise<BlobSource>;
 }
 
 export class LazyImage implements Image {
@@ -181,13 +181,9 @@ export class LazyImage implements Image {
   }
 
   setAccess(access: AccessOptions): void {
-    const { remote, reconnect, log } = this.#parts;
-    const { origin } = this.pinned;
-    if ("reference" in origin) this.pinned = { ...this.pinned, origin: { ...origin, access } };
-    else if ("access" in origin.backend) {
-      this.pinned = { ...this.pinned, origin: { ...origin, backend: { ...origin.backend, access } } };
-    }
-    reconnect(access).then(
+    const { remote, log } = this.#parts;
+    this.pinned = withAccess(this.pinned, access);
+    connect(this.pinned).then(
       (source) => remote.replace(source),
       (error) => log("error", "the new credentials cannot be used", { cause: describeError(error) }),
     );

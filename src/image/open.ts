@@ -10,7 +10,7 @@ import { self } from "../native/library.js";
 import { bootstrapLayer, documentOf, parseConfig, readBlob, resolveManifest } from "../oci/manifest.js";
 import { openBackend, openSource } from "../oci/open.js";
 import { digestHex, parseReference } from "../oci/reference.js";
-import type { AccessOptions, BlobSource, ImageConfig, ImageSource, Manifest } from "../oci/types.js";
+import type { BlobSource, ImageConfig, ImageSource, Manifest } from "../oci/types.js";
 import { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
 import { Remote } from "./fetch/remote.js";
@@ -87,6 +87,11 @@ async function describeReference(origin: ReferenceOrigin, context: Context<Image
     const remedy = `Convert it first: lazuli convert --source ${origin.reference} --target REF`;
     throw new LazuliError("NOT_LAZY", `${origin.reference} is an ordinary image, not a lazy one`, { remedy });
   }
+  if (bootstrap && bootstrap !== manifest.layers.at(-1)) {
+    throw new LazuliError("UNSUPPORTED", `${origin.reference} has plain layers on top of its lazy ones`, {
+      remedy: "Run it through the snapshotter, or build it on the ordinary image and convert that.",
+    });
+  }
   const head = bootstrap?.annotations?.[HEAD_ANNOTATION];
   const packed = serving && bootstrap ? packLayer(manifest) : undefined;
   const laying =
@@ -106,7 +111,6 @@ async function describeReference(origin: ReferenceOrigin, context: Context<Image
     layout,
     pack,
     readConfig,
-    reconnect: (access: AccessOptions) => openSource(origin.reference, access),
   };
 }
 
@@ -187,6 +191,5 @@ async function describeBootstrap(given: BootstrapOrigin, context: Context<BlobSo
     layout: await layoutFromTranslation(translate, { entry, ...context }),
     pack: undefined,
     readConfig: async () => undefined,
-    reconnect: (access) => openBackend("access" in origin.backend ? { ...origin.backend, access } : origin.backend),
   };
 }

@@ -3,7 +3,17 @@ import { describe, test } from "node:test";
 import fc from "fast-check";
 import { findInode, readFile } from "#src/image/files.js";
 import { Pending } from "#src/image/pending.js";
-import { makeImage, noise, prose } from "../support/images.js";
+import {
+  findTag,
+  makeImage,
+  makeLazyImage,
+  noise,
+  prose,
+  putBlob,
+  putImage,
+  putTag,
+  readJson,
+} from "../support/images.js";
 import { flipping, KiB, MiB, testBed } from "./bed.js";
 
 describe("reading an image", { timeout: 60_000 }, () => {
@@ -128,6 +138,16 @@ describe("reading an image", { timeout: 60_000 }, () => {
       await findInode(image, files[7000].path);
     });
     assert.ok(bytes < JSON.parse(image.manifest.bytes).layers.at(-1).size / 8, `${bytes} bytes`);
+  });
+
+  test("plain layers on top of a lazy image, as a commit adds, are not left out in silence", async (t) => {
+    const bed = await testBed(t);
+    const layout = `${bed.dir}/layout`;
+    await makeLazyImage(layout, [[{ path: "a", data: "old" }]]);
+    const manifest = readJson(layout, findTag(layout, "lazy"));
+    manifest.layers.push(...readJson(layout, putImage(layout, [[{ path: "a", data: "new" }]])).layers);
+    const committed = putTag(layout, "committed", putBlob(layout, manifest.mediaType, manifest));
+    await assert.rejects(bed.open(committed), { code: "UNSUPPORTED", message: /plain layers on top/ });
   });
 
   test("an ordinary image is refused with the remedy", async (t) => {

@@ -1,0 +1,16 @@
+import { openBackend, openSource } from "../oci/open.js";
+import type { AccessOptions, BlobSource } from "../oci/types.js";
+import type { ImageSpec } from "./types.js";
+
+/** `spec` with other credentials and connection settings, if its origin takes any. */
+export function withAccess(spec: ImageSpec, access: AccessOptions): ImageSpec {
+  const { origin } = spec;
+  if ("reference" in origin) return { ...spec, origin: { ...origin, access } };
+  if (!("access" in origin.backend)) return spec;
+  return { ...spec, origin: { ...origin, backend: { ...origin.backend, access } } };
+}
+
+/** Opens what holds the blobs of `spec`. */
+export function connect({ origin }: ImageSpec): Promise<BlobSource> {
+  return "reference" in origin ? openSource(origin.reference, origin.access) : openBackend(origin.backend);
+}
