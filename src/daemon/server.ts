@@ -4,6 +4,9 @@ import type { Log } from "../log.js";
 import { readFrameSync } from "./frames.js";
 import { type Request, SERVER_FD } from "./messages.js";
 
+// For credential helpers, and for the widest search for an authority: see spawn.ts.
+if (process.env.LAZULI_DEFERRED_CA_CERTS) process.env.NODE_EXTRA_CA_CERTS = process.env.LAZULI_DEFERRED_CA_CERTS;
+
 const first = readFrameSync(SERVER_FD) as Request | undefined;
 if (first) {
   const backlog: Parameters<Log>[] = [];

@@ -6,7 +6,14 @@ export function spawnServer(): ChildProcess {
   const child = spawn(process.execPath, [builtFile("server.cjs")], {
     detached: true,
     stdio: ["ignore", "ignore", "ignore", "pipe"],
+    env: serverEnvironment(),
   });
   // A failure to start shows as a missing `pid`.
   return child.on("error", () => {});
+}
+
+/** Given NODE_EXTRA_CA_CERTS, Node parses all its authorities before it runs anything. The server waits until TLS. */
+function serverEnvironment(): NodeJS.ProcessEnv {
+  const { NODE_EXTRA_CA_CERTS, ...rest } = process.env;
+  return { ...rest, LAZULI_DEFERRED_CA_CERTS: NODE_EXTRA_CA_CERTS };
 }

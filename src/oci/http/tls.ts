@@ -28,11 +28,14 @@ function readPem(file: string): string {
  */
 function secureContext({ insecure, caFiles, clientCertificates }: Trust, wide: boolean): SecureContext {
   const ca = caFiles.map(readPem);
-  if (wide) {
-    const { SSL_CERT_FILE, NODE_EXTRA_CA_CERTS } = process.env;
-    const bundles = [SSL_CERT_FILE, NODE_EXTRA_CA_CERTS, ...SYSTEM_BUNDLES].filter((file) => file && existsSync(file));
-    ca.push(...tls.rootCertificates, ...(bundles as string[]).map(readSettings));
-  }
+  const { SSL_CERT_FILE, NODE_EXTRA_CA_CERTS, LAZULI_DEFERRED_CA_CERTS } = process.env;
+  const addToNodes = (...files: (string | undefined)[]) => {
+    const bundles = files.filter((file) => file && existsSync(file)) as string[];
+    ca.push(...tls.rootCertificates, ...bundles.map(readSettings));
+  };
+  if (wide) addToNodes(SSL_CERT_FILE, NODE_EXTRA_CA_CERTS, ...SYSTEM_BUNDLES);
+  // In a serving process, Node was not told of NODE_EXTRA_CA_CERTS.
+  else if (LAZULI_DEFERRED_CA_CERTS && ca.length === 0 && !insecure) addToNodes(LAZULI_DEFERRED_CA_CERTS);
   const cert = clientCertificates.map((pair) => readPem(pair.cert));
   const key = clientCertificates.map((pair) => readPem(pair.key));
   try {
