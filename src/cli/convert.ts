@@ -1,4 +1,3 @@
-import { readFileSync } from "node:fs";
 import { buffer } from "node:stream/consumers";
 import { optimize } from "../container/optimize.js";
 import { convert } from "../convert/convert.js";
@@ -6,6 +5,7 @@ import type { ConvertOptions, ConvertResult } from "../convert/options.js";
 import { LazuliError, printable } from "../errors.js";
 import { parsePathList } from "../format/paths.js";
 import { parseRecording } from "../format/recording.js";
+import { readGivenFile } from "../oci/settings.js";
 import { formatSize, parseSize } from "../units.js";
 import { defineCommand, type Values } from "./command.js";
 import { layerProgress } from "./layer-progress.js";
@@ -90,7 +90,7 @@ export default defineCommand({
       return;
     }
     if (values.reverse) throw new LazuliError("USAGE", "--recording and --reverse exclude each other");
-    const recording = parseRecording(readFileSync(values.recording), values.recording);
+    const recording = parseRecording(readGivenFile(values.recording), values.recording);
     const packed = await optimize({ ...places, ...(await conversionOptions(values)), recording });
     console.log(values.json ? JSON.stringify(packed) : describePack(target, packed));
   },

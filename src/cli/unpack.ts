@@ -1,7 +1,7 @@
-import { readFile } from "node:fs/promises";
 import { resolve } from "node:path";
 import { tarImage } from "../convert/unpack.js";
 import { LazuliError } from "../errors.js";
+import { readSettings } from "../oci/settings.js";
 import type { Backend } from "../oci/types.js";
 import { defineCommand, type Values } from "./command.js";
 import { bootstrapOperand, builderLogFlags } from "./nydus/common.js";
@@ -26,7 +26,7 @@ async function backendOf(values: Values<typeof flags>): Promise<Backend | undefi
   if (dir !== undefined) return { type: "localfs", dirs: [resolve(dir)] };
   if (type === undefined) return undefined;
   const { parseBackend } = await import("../daemon/nydusd/backend.js");
-  const settings = file === undefined ? (values["backend-config"] ?? "{}") : await readFile(file, "utf8");
+  const settings = file === undefined ? (values["backend-config"] ?? "{}") : readSettings(file);
   return parseBackend(type, settings, file ?? "--backend-config");
 }
 

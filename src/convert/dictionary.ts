@@ -1,5 +1,4 @@
 // A chunk dictionary: a lazy image whose chunks a conversion refers to rather than storing them again.
-import { readFile } from "node:fs/promises";
 import { LazuliError } from "../errors.js";
 import type { HeadDevice } from "../format/head.js";
 import { loadTree } from "../format/rafs/load.js";
@@ -9,6 +8,7 @@ import { ociDigest } from "../native/digest.js";
 import { bootstrapLayer, resolveManifest } from "../oci/manifest.js";
 import { MEDIA } from "../oci/media.js";
 import { openSource } from "../oci/open.js";
+import { readGivenFile } from "../oci/settings.js";
 import type { Descriptor, ImageSource, ImageTarget } from "../oci/types.js";
 import { type BlobSettings, blobSettings, chunkDictionary } from "./blob.js";
 import type { ConvertOptions } from "./options.js";
@@ -58,7 +58,7 @@ function makeDictionary(bootstrap: Buffer, devices: HeadDevice[], options: Conve
 /** `name` is a reference, or as Nydus spells it: `bootstrap:registry:REF` or `bootstrap:local:FILE`. */
 export async function openDictionary(name: string, options: ConvertOptions): Promise<Dictionary> {
   const file = /^bootstrap:local:(.*)/s.exec(name)?.[1];
-  if (file !== undefined) return makeDictionary(await readFile(file), [], options);
+  if (file !== undefined) return makeDictionary(readGivenFile(file), [], options);
   const reference = name.replace(/^bootstrap:registry:/, "");
   const source = await openSource(reference, options.chunkDictAccess ?? options.targetAccess);
   try {

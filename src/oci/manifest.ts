@@ -60,8 +60,8 @@ export function parseManifest(bytes: Uint8Array): Manifest {
   return manifest;
 }
 
-export function parseIndex(bytes: Uint8Array): Index {
-  const index = parseObject<Index>(bytes, "the index", {
+export function parseIndex(bytes: Uint8Array, what = "the index"): Index {
+  const index = parseObject<Index>(bytes, what, {
     schemaVersion: (version) => version === 2,
     manifests: optional(listOf(isDescriptor)),
     annotations: maybeTextMap,

@@ -57,7 +57,8 @@ export function parseReference(text: string): Reference {
   if (local) {
     const [, transport, path, tag] = local;
     if (!path) throw invalid("the path is missing");
-    return { transport: transport as LocalReference["transport"], path, tag: tag || undefined, digest };
+    if (tag === "") throw invalid("the tag after the last colon is missing");
+    return { transport: transport as LocalReference["transport"], path, tag, digest };
   }
 
   if (/^https?:\/\//i.test(name)) throw invalid("leave out the scheme (--plain-http allows HTTP)");

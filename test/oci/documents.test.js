@@ -45,6 +45,7 @@ test("references expand as Docker and skopeo expand them", () => {
     "a@sha256:12",
     "./dir",
     "oci:",
+    "oci:dir:",
     "https://r.io/a",
     "r.io:99999/a",
   ]) {

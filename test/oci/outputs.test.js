@@ -52,6 +52,28 @@ describe("outputs", { timeout: 20_000 }, () => {
     assert.deepEqual(readdirSync(dir).sort(), ["a.tar", "fifo", "layout", "link"]);
   });
 
+  test("a suffix goes on the tag, and an empty one does not make the source the target", async (t) => {
+    const dir = scratch(t);
+    const layout = join(dir, "layout");
+    makeImage(layout, FILES);
+    const before = findTag(layout, "latest");
+    const command = [...LAZULI, "nydusify", "convert", "--source", `oci:${layout}`, "--target-suffix"];
+    const convert = (suffix) => run([...command, suffix], { env: { LAZULI_CACHE_DIR: dir } });
+    await assert.rejects(convert(""), /either --target or --target-suffix/);
+    await convert("-lazy");
+    assert.ok(findTag(layout, "latest-lazy"));
+    assert.deepEqual(findTag(layout, "latest"), before);
+  });
+
+  test("a folder that is no layout, or a file that cannot be read, is named before any work", async (t) => {
+    const dir = scratch(t);
+    const source = makeImage(join(dir, "layout"), FILES);
+    write(join(dir, "site/index.json"), { pages: [] });
+    await assert.rejects(copy({ source, target: `oci:${dir}/site` }), { message: /site\/index\.json has a missing/ });
+    assert.deepEqual(readdirSync(join(dir, "site")), ["index.json"]);
+    await assert.rejects(run([...LAZULI, "nydus-image", "check", join(dir, "site")]), /site cannot be read \(EISDIR\)/);
+  });
+
   test("unpack replaces its output only with a whole tar, and keeps it private", async (t) => {
     const dir = scratch(t);
     const layout = join(dir, "layout");

@@ -1,5 +1,6 @@
 import { writeFile } from "node:fs/promises";
 import { LazuliError } from "../../errors.js";
+import { formatReference, parseReference } from "../../oci/reference.js";
 import { defineCommand } from "../command.js";
 import { conversionFlags, runConversion } from "../convert.js";
 import { batchFlag, ignored, refuseBatches } from "./common.js";
@@ -8,8 +9,9 @@ import { bothAccesses, nydusifyFlags } from "./nydusify-flags.js";
 const usage = (problem: string) => new LazuliError("USAGE", problem);
 
 function withSuffix(source: string, suffix: string): string {
-  if (source.includes("@")) throw usage("--target-suffix needs a source with a tag, not a digest");
-  return /:[^/]*$/.test(source) ? source + suffix : `${source}:latest${suffix}`;
+  const reference = parseReference(source);
+  if (reference.digest) throw usage("--target-suffix needs a source with a tag, not a digest");
+  return formatReference({ ...reference, tag: `${reference.tag ?? "latest"}${suffix}` });
 }
 
 export default defineCommand({
@@ -33,12 +35,13 @@ export default defineCommand({
   async run(values) {
     refuseBatches(values["batch-size"]);
     const { source, target, "target-suffix": suffix } = values;
-    if ((target === undefined) === (suffix === undefined)) throw usage("give either --target or --target-suffix");
+    // An empty value, as from an unset variable, counts as none: an empty suffix would name the source itself.
+    if (!target === !suffix) throw usage("give either --target or --target-suffix");
     const archive = (file?: string) => file && `oci-archive:${file}`;
     const started = process.hrtime.bigint();
     const result = await runConversion(values, {
-      source: archive(values["source-archive"]) ?? source,
-      target: archive(values["target-archive"]) ?? target ?? withSuffix(source, suffix as string),
+      source: archive(values["source-archive"]) || source,
+      target: archive(values["target-archive"]) || target || withSuffix(source, suffix as string),
       ...bothAccesses(values),
       chunkDictAccess: { plainHttp: values["plain-http"], insecure: values["chunk-dict-insecure"] },
     });

@@ -7,6 +7,7 @@ import { bootstrapVersion, loadTree, nameInlinedBlob, openBootstrapFile } from "
 import { writeBootstrapV5 } from "../../format/rafs/v5-write.js";
 import { writeBootstrap } from "../../format/rafs/write.js";
 import { type Blob, fromByteString, type Node, type Tree } from "../../format/tree.js";
+import { unreadable } from "../../oci/settings.js";
 
 export interface BootstrapFile {
   tree: Tree;
@@ -26,7 +27,8 @@ export interface BuildResult {
 
 /** Reads a bootstrap of either version, or the one inlined in a blob. */
 export async function readBootstrapFile(path: string): Promise<BootstrapFile> {
-  const { bootstrap, blobId } = openBootstrapFile(await readFile(path), path);
+  const file = await readFile(path).catch((cause) => unreadable(path, cause));
+  const { bootstrap, blobId } = openBootstrapFile(file, path);
   const tree = loadTree(bootstrap);
   return { tree, fsVersion: bootstrapVersion(bootstrap) as 5 | 6, inlinedIn: nameInlinedBlob(tree.blobs, blobId) };
 }

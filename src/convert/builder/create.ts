@@ -10,6 +10,7 @@ import { isBlobId } from "../../format/rafs/blob-id.js";
 import type { Blob, Tree } from "../../format/tree.js";
 import { partialFile } from "../../oci/local/files.js";
 import { digestHex } from "../../oci/reference.js";
+import { unreadable } from "../../oci/settings.js";
 import { removeTemporary } from "../../temporary.js";
 import { type BlobOptions, blobSettings, buildBlob, chunkDictionary, type StoreBlob } from "../blob.js";
 import { readLayer } from "../decompress.js";
@@ -51,6 +52,8 @@ export interface CreateOptions
 
 const usage = (problem: string) => new LazuliError("USAGE", problem);
 
+const isDirectory = async (path: string) => (await stat(path).catch((cause) => unreadable(path, cause))).isDirectory();
+
 function storeIn(path: string): StoreBlob {
   return async (content) => {
     const hash = createHash("sha256");
@@ -71,7 +74,7 @@ function storeIn(path: string): StoreBlob {
 
 async function checkOptions({ source, type, blob, blobDir, blobId, ...options }: CreateOptions): Promise<void> {
   if ((blob === undefined) === (blobDir === undefined)) throw usage("give either --blob or --blob-dir");
-  if (blobDir !== undefined && !(await stat(blobDir)).isDirectory()) throw usage(`${blobDir} is not a directory`);
+  if (blobDir !== undefined && !(await isDirectory(blobDir))) throw usage(`${blobDir} is not a directory`);
   if (blobId !== undefined && !isBlobId(blobId)) throw usage(`"${blobId}" cannot be a blob id`);
   if (type === "ref" && (options.fsVersion === 5 || options.chunkDict !== undefined)) {
     throw usage("an index into a gzip layer needs --fs-version 6, and takes no --chunk-dict");
@@ -79,7 +82,7 @@ async function checkOptions({ source, type, blob, blobDir, blobId, ...options }:
   if (options.whiteouts === "none" && options.parentBootstrap !== undefined) {
     throw usage("--parent-bootstrap applies whiteouts, so it excludes --whiteout-spec none");
   }
-  if ((await stat(source)).isDirectory() !== (type === "directory")) {
+  if ((await isDirectory(source)) !== (type === "directory")) {
     throw usage(`${source} is ${type === "directory" ? "not " : ""}a directory: give the right --type`);
   }
 }

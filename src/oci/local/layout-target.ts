@@ -1,6 +1,6 @@
 // Writing an OCI image layout. Every file appears under its name only once it is whole.
 import { createHash } from "node:crypto";
-import { closeSync, existsSync, mkdirSync, openSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { closeSync, existsSync, mkdirSync, openSync, renameSync, statSync, writeFileSync } from "node:fs";
 import { rename, writeFile } from "node:fs/promises";
 import { dirname } from "node:path";
 import { LazuliError } from "../../errors.js";
@@ -10,6 +10,7 @@ import { parseIndex } from "../manifest.js";
 import { ANNOTATION, MEDIA } from "../media.js";
 import { formatReference, type LocalReference } from "../reference.js";
 import { oneAtATime, referrersUpdate } from "../referrers.js";
+import { readGivenFile } from "../settings.js";
 import type { Descriptor, Document, ImageSource, ImageTarget, Index } from "../types.js";
 import { partialFile, writeFailure } from "./files.js";
 import { blobPath, LayoutSource } from "./layout.js";
@@ -25,6 +26,8 @@ export class LayoutTarget implements ImageTarget {
     this.name = formatReference(reference);
     this.#folder = folder;
     this.#tag = reference.tag ?? "latest";
+    // A folder with an index.json of another kind is refused before anything is written to it.
+    this.#readIndex();
   }
 
   async hasBlob(digest: string): Promise<boolean> {
@@ -69,6 +72,12 @@ export class LayoutTarget implements ImageTarget {
     this.#closed = true;
   }
 
+  #readIndex(): Index {
+    const file = `${this.#folder}/index.json`;
+    if (existsSync(file)) return parseIndex(readGivenFile(file), file);
+    return { schemaVersion: 2, mediaType: MEDIA.ociIndex, manifests: [] };
+  }
+
   #path(digest: string): string {
     return `${this.#folder}/${blobPath(digest)}`;
   }
@@ -100,11 +109,10 @@ export class LayoutTarget implements ImageTarget {
   #setTag(tag: string, { mediaType, digest, size }: Descriptor): void {
     const file = `${this.#folder}/index.json`;
     const temporary = partialFile(this.#folder);
-    const empty: Index = { schemaVersion: 2, mediaType: MEDIA.ociIndex, manifests: [] };
     const folder = openSync(this.#folder, "r");
     try {
       lock(folder, "exclusive");
-      const index = existsSync(file) ? parseIndex(readFileSync(file)) : empty;
+      const index = this.#readIndex();
       index.manifests = index.manifests.filter(({ annotations }) => annotations?.[ANNOTATION.refName] !== tag);
       index.manifests.push({ mediaType, digest, size, annotations: { [ANNOTATION.refName]: tag } });
       writeFileSync(`${this.#folder}/oci-layout`, JSON.stringify({ imageLayoutVersion: "1.0.0" }));

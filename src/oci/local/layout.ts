@@ -19,7 +19,7 @@ export interface Named<Image> {
 
 /** The digests in a layout's index.json, with their names. */
 export async function layoutImages(index: Region): Promise<Named<string>[]> {
-  return parseIndex(await readAll(index)).manifests.map(({ digest, annotations }) => ({
+  return parseIndex(await readAll(index), index.name).manifests.map(({ digest, annotations }) => ({
     image: digest,
     names: [annotations?.[ANNOTATION.refName] ?? [], annotations?.[ANNOTATION.imageName] ?? []].flat(),
   }));
