@@ -8,7 +8,8 @@ import { imageHandler } from "#src/mount/fuse/image.js";
 import { mountHandler } from "#src/mount/in-process.js";
 import { finish, start } from "#tools/testbed/process.js";
 import { mountsUnder } from "#tools/testbed/scratch.js";
-import { LAZULI, until, useImage } from "../mount/sample.js";
+import { until, useImage } from "../mount/sample.js";
+import { LAZULI } from "../support/cli.js";
 import { busyboxLayer } from "../support/images.js";
 import { needs } from "../support/needs.js";
 

@@ -6,8 +6,8 @@ import { describe, test } from "node:test";
 import { gunzipSync } from "node:zlib";
 import { readFile, statFile } from "#src/image/files.js";
 import { settle } from "#src/image/pending.js";
-import { builtFile } from "#src/package.js";
 import { run } from "#tools/testbed/process.js";
+import { LAZULI } from "../support/cli.js";
 import { blobPath, digestOf, HOST_PLATFORM, noise, prose, putBlob, putImage, putTag } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { places } from "./support.js";
@@ -23,7 +23,7 @@ const layers = [files.slice(0, 1), files.slice(1)];
 
 function lazuli(place, flags, { prefix = [], input } = {}) {
   const where = ["--source", place.source, "--target", place.target, "--cache-dir", place.cacheDir];
-  const command = [...prefix, process.execPath, builtFile("lazuli.js"), "convert", "--json", ...where, ...flags];
+  const command = [...prefix, ...LAZULI, "convert", "--json", ...where, ...flags];
   return run(command, { input }).then(JSON.parse);
 }
 

@@ -12,9 +12,10 @@ import { inlinedBootstrap } from "#src/format/rafs/sections.js";
 import { sha256Hex } from "#src/native/digest.js";
 import { run, start } from "#tools/testbed/process.js";
 import { mountsUnder, removeDir, tempDir } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { needs } from "../support/needs.js";
 import { assertSameTree, describeTree } from "../support/tree.js";
-import { extract, LAZULI } from "./cli.js";
+import { extract } from "./extract.js";
 import { unpackFixtures } from "./fixtures.js";
 import { SAMPLE, SAMPLE_LAYERS, sampleTar, writeSampleImage } from "./sample.js";
 

@@ -9,13 +9,13 @@ import { promisify } from "node:util";
 import { listCache, pruneCache } from "#src/image/cache/manage.js";
 import { readFile } from "#src/image/files.js";
 import { openImage } from "#src/image/open.js";
-import { builtFile } from "#src/package.js";
+import { LAZULI } from "../support/cli.js";
 import { noise, prose } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { eventually, KiB, MiB, testBed } from "./bed.js";
 
 const lazuli = (...args) =>
-  promisify(execFile)(process.execPath, [builtFile("lazuli.js"), ...args], { encoding: "buffer", maxBuffer: 64 * MiB });
+  promisify(execFile)(LAZULI[0], [LAZULI[1], ...args], { encoding: "buffer", maxBuffer: 64 * MiB });
 
 async function readOnce(bed, reference, path, spec) {
   const image = await bed.open(reference, spec);

@@ -10,12 +10,12 @@ import { mount } from "#src/daemon/mount.js";
 import { formatRecording, parseRecording } from "#src/format/recording.js";
 import { readFile } from "#src/image/files.js";
 import { packLayer } from "#src/image/pack/stream.js";
-import { builtFile } from "#src/package.js";
+import { LAZULI } from "../support/cli.js";
 import { makeBusyboxImage, makeImage, noise, prose } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { flipping, KiB, MiB, testBed } from "./bed.js";
 
-const lazuli = (...args) => promisify(execFile)(process.execPath, [builtFile("lazuli.js"), ...args]);
+const lazuli = (...args) => promisify(execFile)(LAZULI[0], [LAZULI[1], ...args]);
 const manifestOf = (image) => JSON.parse(image.manifest.bytes);
 
 const files = { "lib/big": noise(24 * MiB), "etc/small": prose(9000) };

@@ -6,8 +6,9 @@ import { describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { finish, run, start } from "#tools/testbed/process.js";
 import { mountsUnder } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { needs } from "../support/needs.js";
-import { childOf, hasEnded, LAZULI, until, useImage } from "./sample.js";
+import { childOf, hasEnded, until, useImage } from "./sample.js";
 
 const LAYER = [
   { path: "hello", data: "hello\n" },

@@ -10,9 +10,10 @@ import { startHost } from "#src/daemon/host.js";
 import { mount } from "#src/daemon/mount.js";
 import { finish, run, start } from "#tools/testbed/process.js";
 import { mountsUnder } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { noise } from "../support/images.js";
 import { needs } from "../support/needs.js";
-import { childOf, descriptorsOf, hasEnded, LAZULI, until, useImage, WAYS } from "./sample.js";
+import { childOf, descriptorsOf, hasEnded, until, useImage, WAYS } from "./sample.js";
 
 const MAPPED = fileURLToPath(new URL("mapped.js", import.meta.url));
 const FILES = { a: noise(3 * 2 ** 20, "a"), b: noise(3 * 2 ** 20, "b") };

@@ -3,12 +3,9 @@ import { chmodSync, mkdtempSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after, before } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { fileURLToPath } from "node:url";
 import { startRegistry } from "#tools/testbed/registry.js";
 import { removeDir, tempDir } from "#tools/testbed/scratch.js";
 import { makeLazyImage } from "../support/images.js";
-
-export const LAZULI = [process.execPath, fileURLToPath(import.meta.resolve("#src/lazuli.js"))];
 
 /** Each way to mount, with the driver that it reports and what it needs of the host. */
 export const WAYS = [

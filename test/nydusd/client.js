@@ -5,11 +5,9 @@ import { request } from "node:http";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { copy } from "#src/oci/copy.js";
-import { builtFile } from "#src/package.js";
 import { run, start } from "#tools/testbed/process.js";
+import { LAZULI } from "../support/cli.js";
 import { blobPath, findTag, makeLazyImage, readJson } from "../support/images.js";
-
-export const LAZULI = [process.execPath, builtFile("lazuli.js")];
 
 /** Converts `layers` and pushes the result. `source` holds what `tar` unpacks them to. */
 export async function publish(registry, parent, name, layers) {

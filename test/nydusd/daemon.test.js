@@ -10,10 +10,11 @@ import { processTree } from "#tools/bench/measure.js";
 import { run, start } from "#tools/testbed/process.js";
 import { startRegistry } from "#tools/testbed/registry.js";
 import { mountsUnder, removeDir, tempDir } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { noise } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { assertSameTree } from "../support/tree.js";
-import { LAZULI, publish, startDaemon } from "./client.js";
+import { publish, startDaemon } from "./client.js";
 
 const MiB = 1 << 20;
 const big = noise(24 * MiB);

@@ -7,9 +7,9 @@ import { gzipSync } from "node:zlib";
 import { copy } from "#src/oci/copy.js";
 import { makeDocument, parseIndex, parseManifest, readBlob } from "#src/oci/manifest.js";
 import { ANNOTATION, MEDIA } from "#src/oci/media.js";
-import { builtFile } from "#src/package.js";
 import { startDockerRegistry } from "#tools/testbed/docker-registry.js";
 import { run, start } from "#tools/testbed/process.js";
+import { LAZULI } from "../support/cli.js";
 import { needs } from "../support/needs.js";
 import { IMAGE, LOGIN, makeImage, putImage, serve, skopeo, source, write } from "./support.js";
 
@@ -142,7 +142,7 @@ describe("copy", { ...needs("skopeo", "docker-registry"), timeout: 30_000 }, () 
         dir,
         "--json",
       ];
-      const child = start([process.execPath, builtFile("lazuli.js"), "copy", ...flags]);
+      const child = start([...LAZULI, "copy", ...flags]);
       await new Promise((resolve) => child.process.on("close", resolve));
       return `${await child.exited} ${child.log()}`;
     };

@@ -7,11 +7,12 @@ import { gunzipSync, gzipSync } from "node:zlib";
 import { run } from "#tools/testbed/process.js";
 import { startRegistry } from "#tools/testbed/registry.js";
 import { mountsUnder, removeDir, tempDir } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { busyboxLayer, digestOf, noise, putBlob } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { makeTar } from "../support/tar.js";
 import { Catalog, estargzLayer, unmarked } from "./catalog.js";
-import { eventually, LAZULI, Node, SNAPSHOTTER } from "./node.js";
+import { eventually, Node, SNAPSHOTTER } from "./node.js";
 
 const HOST = { ...needs("root", "fuse", "overlay", "containerd", "ctr", "runc", "busybox"), timeout: 180_000 };
 const LOGIN = { username: "puller", password: "open-sesame" };

@@ -2,15 +2,14 @@
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { builtFile } from "#src/package.js";
 import { PullImageRequest } from "#src/snapshotter/cri.js";
 import { Empty, message, method, RpcClient } from "#src/snapshotter/rpc.js";
 import { snapshotterStatus } from "#src/snapshotter/status.js";
 import { startContainerd } from "#tools/testbed/containerd.js";
 import { start } from "#tools/testbed/process.js";
 import { accepts, mountsUnder } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 
-export const LAZULI = [process.execPath, builtFile("lazuli.js")];
 export const SNAPSHOTTER = "lazy";
 
 const Id = message({ id: [1, "string"] });

@@ -8,8 +8,9 @@ import { Status } from "#src/snapshotter/rpc.js";
 import { SNAPSHOTS } from "#src/snapshotter/service.js";
 import { run } from "#tools/testbed/process.js";
 import { freePort, removeDir, tempDir } from "#tools/testbed/scratch.js";
+import { LAZULI } from "../support/cli.js";
 import { needs } from "../support/needs.js";
-import { LAZULI, startSnapshotter } from "./node.js";
+import { startSnapshotter } from "./node.js";
 
 describe("filters", () => {
   const fields = { name: "a,b", parent: "", "labels/x.y": "sha256:1" };

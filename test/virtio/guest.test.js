@@ -9,7 +9,8 @@ import { findKernel, runGuest, startGuest } from "#tools/testbed/guest.js";
 import { run, start } from "#tools/testbed/process.js";
 import { startRegistry } from "#tools/testbed/registry.js";
 import { removeDir, tempDir } from "#tools/testbed/scratch.js";
-import { LAZULI, publish, startDaemon } from "../nydusd/client.js";
+import { publish, startDaemon } from "../nydusd/client.js";
+import { LAZULI } from "../support/cli.js";
 import { busyboxLayer, noise, prose } from "../support/images.js";
 import { needs } from "../support/needs.js";
 
