@@ -2,10 +2,10 @@
 // Batches are settled in the order in which they were cut, so the result does not depend on the count of threads.
 import { LayerBuilder } from "../format/layer.js";
 import { checkLimit } from "../format/limits.js";
-import { alignUp } from "../format/struct.js";
 import type { Entry } from "../format/tar/reader.js";
 import { type Blob, type Chunk, type Compressor, type Node, PAGE } from "../format/tree.js";
 import { copyShared } from "../native/memory.js";
+import { alignUp } from "../native/struct.js";
 import type { EntryStream } from "./decompress.js";
 import { type Batch, DIGEST_SIZE, type EncodedBatch, encodeBatch, frameSizeFor, OUTPUT_SLACK } from "./encode.js";
 import { runJob, WORKERS } from "./pool.js";

@@ -13,9 +13,9 @@ import {
   SectionName,
   ZranContext,
 } from "../format/rafs/layout.js";
-import { struct, u32 } from "../format/struct.js";
 import { TAR_BLOCK } from "../format/tar/header.js";
 import { type Chunk, PAGE } from "../format/tree.js";
+import { struct, u32 } from "../native/struct.js";
 import { WINDOW_SIZE } from "../native/zlib.js";
 import { zstdCompress, zstdDecompress } from "../native/zstd.js";
 import { digestHex } from "../oci/reference.js";

@@ -1,6 +1,6 @@
 // How a message lies on a socket. This loads no native code, so a new server can read its first message at once.
 import { readSync } from "node:fs";
-import { struct, u32 } from "../format/struct.js";
+import { struct, u32 } from "../native/struct.js";
 
 /** `length` bytes of JSON follow. The `fds` descriptors travel with the first byte. */
 export const FrameHeader = struct({ length: u32, fds: u32 });

@@ -1,5 +1,5 @@
 // As much of 64-bit little-endian ELF as says what the dynamic loader will read.
-import { i64, struct, u16, u32, u64 } from "./struct.js";
+import { i64, struct, u16, u32, u64 } from "../native/struct.js";
 
 const MAGIC = "\x7fELF\x02\x01";
 const Header = struct({ ident: 32, segmentsAt: u64, middle: 14, segmentSize: u16, segmentCount: u16 });

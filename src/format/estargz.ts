@@ -1,8 +1,8 @@
 // eStargz: a gzipped tar in which each file's data starts a gzip member, with a table of contents at its end.
 import { LazuliError } from "../errors.js";
+import { alignUp } from "../native/struct.js";
 import { Codec, type ExtentTable, ExtentTableBuilder } from "./extents.js";
 import { checkLimit, LIMITS } from "./limits.js";
-import { alignUp } from "./struct.js";
 import { deviceNumber, type Entry } from "./tar/reader.js";
 import { PAGE, S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, toByteString } from "./tree.js";
 

@@ -1,21 +1,12 @@
 // The table behind a device: where each byte range is stored, how to decode it, and its digest.
 // Every image format becomes this table, so the read path exists once.
 import { LazuliError } from "../errors.js";
+import { Codec } from "../native/codec.js";
 import type { DigestAlgorithm } from "../native/digest.js";
+import { struct, u32 } from "../native/struct.js";
 import { checkLimit } from "./limits.js";
-import { struct, u32 } from "./struct.js";
 
-export const Codec = {
-  none: 0,
-  /** One or more frames. */
-  zstd: 1,
-  /** A bare LZ4 block. */
-  lz4_block: 2,
-  /** Gzip from the start of a member. The stored bytes may hold more than the unit's size. */
-  gzip: 3,
-  /** Gzip from a deflate block boundary, given the window before it. It may run on into later members. */
-  zran: 4,
-} as const;
+export { Codec };
 
 /** Stored bytes that decode on their own. Units are in stored order, and `zran` units may overlap. */
 export interface Unit {

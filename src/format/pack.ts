@@ -1,8 +1,8 @@
 // A start-up pack: the pages that a program touched, in the order of first use. The blob is its page list, as a
 // `Section`, followed by one zstd frame of the pages, which is flushed after every piece so that each can be checked.
 import { LazuliError } from "../errors.js";
+import { raw, struct, u32 } from "../native/struct.js";
 import { checkLimit } from "./limits.js";
-import { raw, struct, u32 } from "./struct.js";
 import { PAGE } from "./tree.js";
 
 export const PAGES_PER_PIECE = 64;

@@ -1,5 +1,5 @@
 import { LazuliError } from "../errors.js";
-import { Codec } from "../format/extents.js";
+import { Codec } from "./codec.js";
 import { lz4Decompress } from "./lz4.js";
 import { gunzipInto, type Resume } from "./zlib.js";
 import { zstdDecompress } from "./zstd.js";

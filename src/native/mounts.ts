@@ -2,7 +2,7 @@
 import { closeSync, openSync } from "node:fs";
 import { open } from "node:fs/promises";
 import { hasCode } from "../errors.js";
-import { struct, u32, u64 } from "../format/struct.js";
+import { struct, u32, u64 } from "./struct.js";
 import { checked, libc, O_CLOEXEC, O_NONBLOCK, offThread } from "./syscalls.js";
 
 /** The same bits serve `mount(2)` and `fsmount(2)`. */

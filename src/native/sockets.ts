@@ -1,8 +1,8 @@
 // Unix stream sockets that carry descriptors, which `node:net` cannot. No call here waits for the peer.
 import { closeSync, constants, openSync } from "node:fs";
 import { basename, dirname } from "node:path";
-import { i32, struct, u16, u64 } from "../format/struct.js";
 import { koffi, once } from "./library.js";
+import { i32, struct, u16, u64 } from "./struct.js";
 import { checked, libc, O_CLOEXEC, O_NONBLOCK, systemError } from "./syscalls.js";
 
 const AF_UNIX = 1;

@@ -13,9 +13,6 @@ function layerOf(path) {
   return /^(lazuli|index)\./.test(path) ? "entry" : "common";
 }
 
-/** Declarations that native/ shares with the formats: how to lay out a struct, and the codecs' numbers. */
-const SHARED = ["format/struct.js", "format/extents.js"];
-
 const files = readdirSync(SRC, { recursive: true }).filter((path) => path.endsWith(".ts"));
 const imports = files.flatMap((file) =>
   [...readFileSync(join(SRC, file), "utf8").matchAll(/\b(?:from|import)[ (]"([^"]+)"/g)].map(([, name]) => ({
@@ -36,7 +33,7 @@ test("imports point down the layers", () => {
   assert.ok(imports.length > 0);
   const pointsUp = ({ file, name }) => {
     const target = join(dirname(file), name);
-    if (!name.startsWith(".") || SHARED.includes(target)) return false;
+    if (!name.startsWith(".")) return false;
     if (layerOf(file) === "cli" && target === "index.js") return false;
     return LAYERS.indexOf(layerOf(target)) < LAYERS.indexOf(layerOf(file));
   };

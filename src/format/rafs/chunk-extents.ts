@@ -1,9 +1,9 @@
 // Turns the chunks of an upstream blob into an extent table. Sizes and digests come from the bootstrap alone;
 // `blob.meta` only says where to look, so a wrong one fails a read and never changes it.
 import { LazuliError } from "../../errors.js";
+import type { Infer } from "../../native/struct.js";
 import { WINDOW_SIZE } from "../../native/zlib.js";
 import { Codec, type ExtentTable, ExtentTableBuilder } from "../extents.js";
-import type { Infer } from "../struct.js";
 import { type Blob, type Chunk, PAGE } from "../tree.js";
 import {
   BatchContext,

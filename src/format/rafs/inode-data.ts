@@ -1,7 +1,7 @@
 // Writes what comes with a v6 inode: its extended attributes, and a directory's entries.
 import { LazuliError } from "../../errors.js";
+import { alignUp } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp } from "../struct.js";
 import { type ByteString, fromByteString, type Node, PAGE, S_IFMT } from "../tree.js";
 import {
   DIRENT_TYPES,

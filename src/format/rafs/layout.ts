@@ -1,6 +1,6 @@
 // The disk structures of a RAFS v6 bootstrap, which is an EROFS image, and of its blobs.
 import type { DigestAlgorithm } from "../../native/digest.js";
-import { chars, type Field, type Infer, i64, raw, struct, u8, u16, u32, u64 } from "../struct.js";
+import { chars, type Field, type Infer, i64, raw, struct, u8, u16, u32, u64 } from "../../native/struct.js";
 import { type Compressor, PAGE, S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, S_IFSOCK } from "../tree.js";
 
 /** By their numbers on disk. */

@@ -1,8 +1,8 @@
 // Reads a v6 bootstrap in place. It follows Linux's EROFS driver and ignores the fields that only nydusd reads, so
 // both of our drivers show the same bytes. What the two could read differently is refused.
 import { LazuliError } from "../../errors.js";
+import { alignUp } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp } from "../struct.js";
 import { type ByteString, PAGE, S_IFBLK, S_IFCHR, S_IFDIR, S_IFLNK, S_IFMT, S_IFREG } from "../tree.js";
 import {
   CHUNK_FORMAT_INDEXES,

@@ -2,9 +2,9 @@
 import { LazuliError } from "../../errors.js";
 import { decodeUnit } from "../../native/decode.js";
 import { digest } from "../../native/digest.js";
+import type { Infer } from "../../native/struct.js";
 import { Codec } from "../extents.js";
 import { checkLimit } from "../limits.js";
-import type { Infer } from "../struct.js";
 import { isTarHeader, TAR_BLOCK, TAR_FIELDS, tarNumber, tarText } from "../tar/header.js";
 import type { Compressor } from "../tree.js";
 import { SectionName, TocEntry, TocFlag } from "./layout.js";

@@ -1,6 +1,6 @@
 // Reads the tables that RAFS adds to EROFS: the blobs, and the position and digest of every chunk.
 import { LazuliError } from "../../errors.js";
-import type { Infer } from "../struct.js";
+import type { Infer } from "../../native/struct.js";
 import type { Blob, Chunk, Tree } from "../tree.js";
 import { checkBlobId } from "./blob-id.js";
 import {

@@ -1,6 +1,6 @@
 // The disk structures of a RAFS v5 bootstrap. Its flags and chunk records are those of v6.
 import { type DigestAlgorithm, digest } from "../../native/digest.js";
-import { i64, raw, struct, u16, u32, u64 } from "../struct.js";
+import { i64, raw, struct, u16, u32, u64 } from "../../native/struct.js";
 import type { Node } from "../tree.js";
 
 export const V5_MAGIC = 0x52414653;

@@ -1,7 +1,7 @@
 // Reads a whole RAFS v5 bootstrap, checking its Merkle tree of inode digests on the way.
 import { LazuliError } from "../../errors.js";
+import { alignUp, u64 } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp, u64 } from "../struct.js";
 import {
   type Blob,
   type ByteString,

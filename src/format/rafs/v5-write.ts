@@ -1,7 +1,7 @@
 // Serializes a tree as a RAFS v5 bootstrap, with its Merkle tree of inode digests.
 import { LazuliError } from "../../errors.js";
+import { alignUp, u64 } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp, u64 } from "../struct.js";
 import { type ByteString, type Node, PAGE, type Tree } from "../tree.js";
 import { BlobFeature, ChunkFlag, ChunkRecord, SuperFlag } from "./layout.js";
 import {

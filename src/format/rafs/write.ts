@@ -3,8 +3,8 @@
 // Inodes go depth first: a directory with its entries, then its files, then its subdirectories. So a lookup touches
 // few blocks, and those of one package lie together. The chunk table, which no mount reads, comes last.
 import { LazuliError } from "../../errors.js";
+import { alignUp } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp } from "../struct.js";
 import { type Blob, type Chunk, type Node, PAGE, S_IFLNK, S_IFMT, S_IFREG, type Tree } from "../tree.js";
 import { type Listing, listDirectory, writeListing, writeXattrs, xattrAreaSize } from "./inode-data.js";
 import {

@@ -1,7 +1,7 @@
 // Reads v7, ustar, PAX and GNU archives from bytes as they arrive, the way Go's archive/tar (and so containerd) does.
 import { LazuliError } from "../../errors.js";
+import { alignUp } from "../../native/struct.js";
 import { checkLimit } from "../limits.js";
-import { alignUp } from "../struct.js";
 import { type Attributes, type ByteString, S_IFBLK, S_IFCHR, S_IFDIR, S_IFLNK, S_IFREG } from "../tree.js";
 import { TAR_FIELDS as F, GNU_MAGIC, isTarHeader, TAR_BLOCK, TAR_TYPES, tarNumber, tarText } from "./header.js";
 import { type PaxRecords, parsePax, paxNumber, paxTime, paxXattrs } from "./pax.js";

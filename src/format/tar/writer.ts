@@ -1,5 +1,5 @@
 // Writes ustar headers, with a PAX header before any entry that they cannot hold exactly.
-import { alignUp } from "../struct.js";
+import { alignUp } from "../../native/struct.js";
 import { type ByteString, S_IFMT, S_IFREG } from "../tree.js";
 import { TAR_FIELDS as F, TAR_BLOCK, TAR_TYPES, type TarField, tarChecksum } from "./header.js";
 import { PAX_XATTR_PREFIX } from "./pax.js";

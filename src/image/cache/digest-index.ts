@@ -2,7 +2,7 @@
 // without locks: whoever follows a hint checks the bytes that it leads to.
 import { closeSync, constants, fstatSync, ftruncateSync, openSync, readdirSync, readSync, writeSync } from "node:fs";
 import { basename, join } from "node:path";
-import { struct, u32, u64 } from "../../format/struct.js";
+import { struct, u32, u64 } from "../../native/struct.js";
 import { ifPresent } from "./items.js";
 
 /** `tag` is more of the digest, and `file` the start of the hash in the data file's name. */

@@ -13,10 +13,10 @@ import {
   writeFileSync,
 } from "node:fs";
 import { basename, dirname } from "node:path";
-import { alignUp } from "../../format/struct.js";
 import { PAGE } from "../../format/tree.js";
 import { digest } from "../../native/digest.js";
 import { lock } from "../../native/lock.js";
+import { alignUp } from "../../native/struct.js";
 import { ifPresent } from "./items.js";
 import type { Space } from "./space.js";
 

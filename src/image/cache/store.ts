@@ -1,9 +1,9 @@
 // The verified bytes of one device: in its cache file, or in memory while the cache has no room.
 import { fstatSync, ftruncateSync, readSync, writeSync } from "node:fs";
 import { type ExtentTable, extentDigest } from "../../format/extents.js";
-import { alignUp } from "../../format/struct.js";
 import { PAGE } from "../../format/tree.js";
 import { digest } from "../../native/digest.js";
+import { alignUp } from "../../native/struct.js";
 import type { Cache } from "./cache.js";
 import type { Entry } from "./entry.js";
 

@@ -5,10 +5,10 @@
 // another process can answer the next one.
 import { describeError } from "../../errors.js";
 import type { Inode } from "../../format/rafs/view.js";
-import { alignUp } from "../../format/struct.js";
 import { type ByteString, PAGE } from "../../format/tree.js";
 import { Pending } from "../../image/pending.js";
 import { type Log, silent } from "../../log.js";
+import { alignUp } from "../../native/struct.js";
 import type { FuseHandler, Reply } from "../types.js";
 import {
   EINVAL,

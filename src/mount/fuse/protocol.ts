@@ -1,5 +1,5 @@
 // The messages of <linux/fuse.h> that a read-only file system needs, under the kernel's names.
-import { i32, i64, struct, u16, u32, u64 } from "../../format/struct.js";
+import { i32, i64, struct, u16, u32, u64 } from "../../native/struct.js";
 
 export const MAJOR = 7;
 export const MINOR = 31;

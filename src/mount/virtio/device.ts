@@ -1,8 +1,8 @@
 // A vhost-user-fs device: what one hypervisor sets up, message by message.
 import { readlinkSync } from "node:fs";
 import { LazuliError } from "../../errors.js";
-import type { Struct } from "../../format/struct.js";
 import type { Log } from "../../log.js";
+import type { Struct } from "../../native/struct.js";
 import type { FuseHandler } from "../types.js";
 import { GuestMemory } from "./memory.js";
 import {

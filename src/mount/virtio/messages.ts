@@ -1,5 +1,5 @@
 // The messages of the vhost-user protocol that a file-system device needs (QEMU's docs/interop/vhost-user.rst).
-import { struct, u32, u64 } from "../../format/struct.js";
+import { struct, u32, u64 } from "../../native/struct.js";
 
 export const REQUEST = {
   GET_FEATURES: 1,

@@ -3,7 +3,7 @@
 // The guest can rewrite the rings while we read them. So each value is read once and then checked, and the indexes
 // that we own are kept here and only ever written to the ring.
 import { LazuliError } from "../../errors.js";
-import { struct, u16, u32, u64 } from "../../format/struct.js";
+import { struct, u16, u32, u64 } from "../../native/struct.js";
 import type { GuestMemory } from "./memory.js";
 
 export const MAX_QUEUE_SIZE = 32768;
