@@ -66,10 +66,12 @@ function setAttributes(node: LayerNode, entry: Entry): void {
 export class LayerBuilder {
   readonly root = impliedDirectory();
   #entries = 0;
+  #heldBytes = 0;
 
   /** Adds `entry`. For a regular file it returns the node, whose empty `chunks` the caller fills. */
   add(entry: Entry): Node | undefined {
     this.#count();
+    this.#hold(entry);
     const names = pathNames(entry.path);
     const name = names.pop();
     if (name === undefined) {
@@ -94,6 +96,13 @@ export class LayerBuilder {
 
   #count(): void {
     checkLimit("entries", ++this.#entries, "entries in a layer");
+  }
+
+  /** The tree keeps these in memory, and a small layer can inflate to any amount of them. */
+  #hold({ path, link = "", target = "", xattrs }: Entry): void {
+    this.#heldBytes += path.length + link.length + target.length;
+    for (const [name, value] of xattrs ?? []) this.#heldBytes += name.length + value.length;
+    checkLimit("metadataBytes", this.#heldBytes, "bytes of paths and extended attributes in a layer");
   }
 
   #directory(entry: Entry, names: ByteString[]): Map<ByteString, LayerNode> {
