@@ -3,7 +3,8 @@ import { builtFile } from "../package.js";
 
 /** Starts a serving process, in a session of its own so that a Ctrl-C does not reach it. */
 export function spawnServer(): ChildProcess {
-  const child = spawn(process.execPath, [builtFile("server.cjs")], {
+  // With more threads, V8's compiler takes the cores from the program that is starting.
+  const child = spawn(process.execPath, ["--v8-pool-size=1", builtFile("server.cjs")], {
     detached: true,
     stdio: ["ignore", "ignore", "ignore", "pipe"],
     env: serverEnvironment(),

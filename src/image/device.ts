@@ -27,6 +27,8 @@ export interface DeviceOrigin {
 }
 
 export interface DeviceEvents {
+  /** Stores the unit if it has been fetched but not yet decoded. Returns whether it did. */
+  claim(device: Device, unit: number): boolean;
   /** Resolves when these units, which ascend, have arrived. */
   demand(device: Device, units: number[]): Promise<unknown>;
 }
@@ -105,9 +107,10 @@ export class Device {
     for (let tries = 0; tries < READ_TRIES; tries++) {
       let missing: number[] | undefined;
       for (let extent = first; extent < end; extent++) {
-        if (this.store.has(table, extent) || this.borrow(table, extent)) continue;
+        const unit = table.extents.unit[extent];
+        if (this.store.has(table, extent) || this.#events.claim(this, unit) || this.borrow(table, extent)) continue;
         missing ??= [];
-        if (missing.at(-1) !== table.extents.unit[extent]) missing.push(table.extents.unit[extent]);
+        if (missing.at(-1) !== unit) missing.push(unit);
       }
       if (missing) throw new Pending(this.#events.demand(this, missing));
       if (this.store.copy(table, first, end, offset, into)) return;

@@ -63,6 +63,14 @@ export class Survey {
     }
   }
 
+  /** The tree once all of it is at hand, not yet validated; or nothing if it could not be fetched. */
+  async fetchTree(): Promise<TreeView | undefined> {
+    const { layout, scheduler } = this.#parts;
+    const ranges = [{ device: 0, offset: 0, length: layout.treeSize }];
+    const fetched = await scheduler.wish({ ranges, rank: RANK.tree, kind: "tree" });
+    return fetched ? settle(() => readTree(this.#blocks.source)) : undefined;
+  }
+
   /** Waits out any trouble with the registry. Rejects for a defect, or when the image is closed. */
   run(): Promise<Surveyed> {
     this.#running ??= this.#run();
@@ -70,14 +78,13 @@ export class Survey {
   }
 
   async #run(): Promise<Surveyed> {
-    const { layout, scheduler, remote, pack, entry, log, name } = this.#parts;
-    const ranges = [{ device: 0, offset: 0, length: layout.treeSize }];
+    const { layout, remote, pack, entry, log, name } = this.#parts;
     const sizes = layout.origins.map(({ size }) => size);
     const attempt = async () => {
-      if (!(await scheduler.wish({ ranges, rank: RANK.tree, kind: "tree" }))) return false;
-      if (!this.validated) await pack?.ended;
       try {
-        const tree = await settle(() => readTree(this.#blocks.source));
+        const tree = await this.fetchTree();
+        if (!tree) return false;
+        if (!this.validated) await pack?.ended;
         this.result = { tree, files: await FileMap.build(tree, sizes, remote.signal) };
         return true;
       } catch (thrown) {

@@ -1,5 +1,5 @@
 // What goes on behind a mounted image's reads, and when: validation, guesses, hints, sealing, and giving memory back.
-import { setTimeout as sleep } from "node:timers/promises";
+import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
 import { describeError, type LazuliError } from "../errors.js";
 import { readTree } from "../format/rafs/reader.js";
 import type { DeviceRange } from "../format/rafs/view.js";
@@ -10,7 +10,7 @@ import type { Device } from "./device.js";
 import { RANK } from "./fetch/rank.js";
 import type { Scheduler } from "./fetch/scheduler.js";
 import type { FileMap } from "./file-map.js";
-import type { Guesser } from "./guess/guesser.js";
+import { Guesser } from "./guess/guesser.js";
 import { dataOf, hintedInodes, tableHints } from "./hints.js";
 import type { ImageParts } from "./image.js";
 import type { Replay } from "./pack/replay.js";
@@ -22,15 +22,9 @@ const TICKS_UNTIL_REST = 4;
 const SHARES_PER_TICK = 4000;
 /** After the pack has landed, the start has the machine to itself for at most this long. */
 const START_MS = 3000;
-/** If the extent tables come to no more than this, they are all fetched before a miss needs one. */
-const EAGER_TABLES = 4 * 2 ** 20;
-/** What a request counts for, in bytes. */
-const TABLE_COST = 64 * 1024;
 /** Some 300,000 files. */
 const HUGE_TREE = 32 * 2 ** 20;
 const REPORT_MS = 2000;
-/** Connections for guesses, opened ahead of need. */
-const CONNECTIONS = 8;
 
 export interface UpkeepParts extends ImageParts {
   devices: Device[];
@@ -44,7 +38,7 @@ export class Upkeep {
   readonly #parts: UpkeepParts;
   readonly #survey: Survey;
   #serving = false;
-  #guesser: Promise<Guesser> | undefined;
+  #guesser: Guesser | undefined;
   #timer: NodeJS.Timeout | undefined;
   #quietTicks = 0;
   #sealing: Promise<void> = Promise.resolve();
@@ -73,8 +67,9 @@ export class Upkeep {
       if (replay) {
         await pack?.ended;
         await Promise.race([replay.ended, sleep(START_MS, undefined, { signal: remote.signal, ref: false })]);
-      } else if (!atHand)
-        this.#inBackground(async () => (await this.#startGuessing()).guessEntryPoint(await this.#parts.readConfig()));
+      } else if (!atHand) {
+        this.#guessing.guessEntryPoint(this.#parts.readConfig()).catch(() => {});
+      }
       const items = [...devices.map(({ origin }) => origin.entry.name), ...(pack ? [pack.entryName] : [])];
       entry.write("about", Buffer.from(JSON.stringify({ name, digest: manifest?.descriptor.digest, items })));
       if (!this.#survey.validated) await this.#survey.run();
@@ -97,15 +92,8 @@ export class Upkeep {
       });
   }
 
-  #startGuessing(): Promise<Guesser> {
-    if (!this.#guesser) {
-      const { remote, devices } = this.#parts;
-      remote.warmUp(CONNECTIONS);
-      const tables = devices.reduce((sum, { origin }) => sum + origin.tableBytes + TABLE_COST, 0);
-      if (tables <= EAGER_TABLES) Promise.allSettled(devices.map((device) => device.loadTable()));
-      const loading = Promise.all([import("./guess/guesser.js"), this.#survey.run()]);
-      this.#guesser = loading.then(([{ Guesser }, surveyed]) => new Guesser({ ...this.#parts, ...surveyed }));
-    }
+  get #guessing(): Guesser {
+    this.#guesser ??= new Guesser(this.#parts, this.#survey);
     return this.#guesser;
   }
 
@@ -121,9 +109,7 @@ export class Upkeep {
       return;
     }
     // A guess that goes wrong costs time at most, and a read of the same bytes reports the cause.
-    this.#startGuessing()
-      .then((guesser) => guesser.note({ device, offset, length }))
-      .catch(() => {});
+    this.#guessing.note({ device, offset, length }).catch(() => {});
   }
 
   async #fetchHints(): Promise<void> {
@@ -196,12 +182,18 @@ export class Upkeep {
     this.#timer = setInterval(() => this.#tick(), TICK_MS).unref();
   }
 
+  /** Goes on only while no read does. */
+  async #storeGuesses(): Promise<void> {
+    while (this.#quietTicks > 0 && this.#parts.scheduler.requests.shelf.takeSome()) await nextTurn();
+  }
+
   #tick(): void {
     const { devices, scheduler, seals, cache, onRest } = this.#parts;
     // Sharing can wait for a lull, unless there is none.
     const share = this.#quietTicks > 0 ? SHARES_PER_TICK : SHARES_PER_TICK / 20;
     const sharing = devices.some((device) => device.share(share));
-    if (!scheduler.idle) this.#quietTicks = 0;
+    if (scheduler.requests.count > 0) this.#quietTicks = 0;
+    if (this.#quietTicks === 1) this.#storeGuesses().catch(() => {});
     if (++this.#quietTicks < TICKS_UNTIL_REST || sharing) return;
     clearInterval(this.#timer);
     this.#timer = undefined;

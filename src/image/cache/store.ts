@@ -4,6 +4,7 @@ import { type ExtentTable, extentDigest } from "../../format/extents.js";
 import { PAGE } from "../../format/tree.js";
 import { digest } from "../../native/digest.js";
 import { alignUp } from "../../native/struct.js";
+import { MemoryBudget } from "../memory-budget.js";
 import type { Cache } from "./cache.js";
 import type { Entry } from "./entry.js";
 
@@ -15,11 +16,9 @@ const IN_MEMORY = 3;
 
 /** Room for the largest read of the largest units. */
 export const OVERFLOW_BYTES = 72 * 2 ** 20;
-/** What all stores together hold in memory, least recently used first. */
-const overflow = { size: 0, drops: new Map<Buffer, () => void>() };
+/** What all stores together hold in memory. */
+const overflow = new MemoryBudget(OVERFLOW_BYTES);
 
-/** What holding one more buffer costs beside its bytes. */
-const OVERHEAD = 512;
 const ZEROS = Buffer.alloc(PAGE);
 
 let scratch = Buffer.alloc(0);
@@ -127,17 +126,10 @@ export class Store {
     this.#memory.set(extent, copy);
     this.#states[extent] = IN_MEMORY;
     this.#holdLongest(extent);
-    overflow.size += copy.length + OVERHEAD;
-    for (const drop of overflow.drops.values()) {
-      if (overflow.size <= OVERFLOW_BYTES) break;
-      drop();
-    }
   }
 
   #holdLongest(extent: number): void {
-    const bytes = this.#memory.get(extent) as Buffer;
-    overflow.drops.delete(bytes);
-    overflow.drops.set(bytes, () => this.#forget(extent));
+    overflow.add(this.#memory.get(extent) as Buffer, () => this.#forget(extent));
   }
 
   #forget(extent: number): void {
@@ -145,8 +137,7 @@ export class Store {
     if (!bytes) return;
     this.#memory.delete(extent);
     this.#states[extent] = ABSENT;
-    overflow.drops.delete(bytes);
-    overflow.size -= bytes.length + OVERHEAD;
+    overflow.remove(bytes);
   }
 
   /**

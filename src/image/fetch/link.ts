@@ -1,6 +1,9 @@
 // What is known of the way to one server. All images that come from it share the measurements, and the room.
 import type { BlobSource, RangeOptions } from "../../oci/types.js";
 
+const REQUEST_MS = 4;
+const MIN_BURST = 96 * 1024;
+const BURSTS = 7;
 const MEMORY_MS = 10_000;
 
 /** The best of the samples of the last ten to twenty seconds in which there were any. */
@@ -37,6 +40,9 @@ export class Link {
   readonly #bandwidth = new Best(Math.max, 2000);
   readonly #delay = new Best(Math.min, 30);
   #delivered = 0;
+  /** How fast bytes came during the latest long answers. */
+  #bursts: number[] = [];
+  #burstRate = 0;
 
   static to(source: BlobSource): Link {
     const server = source.name.replace(/^\w+:\/\//, "").split("/")[0];
@@ -45,9 +51,9 @@ export class Link {
     return link;
   }
 
-  /** Bytes per millisecond. It runs low until the link has been kept busy for a few round trips. */
+  /** Bytes per millisecond. */
   get bandwidth(): number {
-    return this.#bandwidth.value;
+    return Math.max(this.#bandwidth.value, this.#burstRate);
   }
 
   /** Milliseconds from a request to its first byte. */
@@ -60,6 +66,11 @@ export class Link {
     return Math.max(32 * 1024, this.bandwidth * this.delay);
   }
 
+  /** The bytes that cost as much as one more request does: a registry spends a few milliseconds on each. */
+  get requestCost(): number {
+    return Math.min(2 ** 20, this.bandwidth * Number(process.env.T_REQ ?? REQUEST_MS));
+  }
+
   /** `source.readRange`, measured. */
   async read(
     source: BlobSource,
@@ -70,15 +81,20 @@ export class Link {
     const sent = performance.now();
     const deliveredBefore = this.#delivered;
     let left = range.length;
+    let firstByte = { at: sent, delivered: 0 };
     this.outstanding += left;
     const receive = (bytes: Buffer) => {
       const now = performance.now();
-      if (left === range.length) this.#delay.add(now - sent, now);
+      if (left === range.length) {
+        this.#delay.add(now - sent, now);
+        firstByte = { at: now, delivered: this.#delivered + bytes.length };
+      }
       left -= bytes.length;
       this.outstanding -= bytes.length;
       this.#delivered += bytes.length;
       // Counting from the request, not from its first byte, is never fooled by bytes that queued up on this side.
       this.#bandwidth.add((this.#delivered - deliveredBefore) / Math.max(1, now - sent), now);
+      if (left === 0) this.#noteBurst(this.#delivered - firstByte.delivered, now - firstByte.at);
       onData(bytes);
       if (left > 0) this.#notify();
     };
@@ -88,6 +104,13 @@ export class Link {
       this.outstanding -= left;
       this.#notify();
     }
+  }
+
+  /** A burst shows the bandwidth before the link has ever been kept busy, but one alone may be bytes that had queued. */
+  #noteBurst(bytes: number, ms: number): void {
+    if (bytes < MIN_BURST) return;
+    this.#bursts = [...this.#bursts.slice(1 - BURSTS), bytes / Math.max(1, ms)];
+    this.#burstRate = this.#bursts.toSorted((a, b) => a - b)[(this.#bursts.length - 1) >> 1];
   }
 
   #notify(): void {

@@ -20,6 +20,14 @@ function scratch(name: "staging" | "decoded", size: number): Buffer {
   return shared[name];
 }
 
+export interface TransferEvents {
+  /** Whether to decode a unit as it comes. */
+  wants(unit: number): boolean;
+  /** Takes the others, which may be passed to `land` later. */
+  setAside(unit: number, stored: Buffer): void;
+  landed(units: number[]): void;
+}
+
 export class Transfer {
   readonly device: Device;
   readonly table: ExtentTable;
@@ -31,7 +39,7 @@ export class Transfer {
   next: number;
   /** Why some unit was not stored, although its bytes came. */
   damage: LazuliError | undefined;
-  readonly #onLanded: (units: number[]) => void;
+  readonly #events: TransferEvents;
   /** The bytes of the blob from `#heldFrom` up to `#received`. */
   #held: Buffer[] = [];
   #heldFrom: number;
@@ -44,14 +52,14 @@ export class Transfer {
     device: Device,
     table: ExtentTable,
     run: { first: number; end: number; background: boolean },
-    onLanded: (units: number[]) => void,
+    events: TransferEvents,
   ) {
     this.device = device;
     this.table = table;
     this.first = this.next = run.first;
     this.end = run.end;
     this.background = run.background;
-    this.#onLanded = onLanded;
+    this.#events = events;
     this.#heldFrom = this.#received = table.units.storedOffset[run.first];
   }
 
@@ -109,18 +117,28 @@ export class Transfer {
     const { storedOffset } = this.table.units;
     const held = this.#held.length === 1 ? this.#held[0] : Buffer.concat(this.#held);
     const landed: number[] = [];
+    const aside = new Map<number, Buffer>();
     for (; this.#isComplete(this.next); this.next++) {
       const stored = held.subarray(
         storedOffset[this.next] - this.#heldFrom,
         this.#storedEnd(this.next) - this.#heldFrom,
       );
-      if (this.#take(this.next, stored)) landed.push(this.next);
+      if (!this.#events.wants(this.next)) aside.set(this.next, stored);
+      else if (this.#take(this.next, stored)) landed.push(this.next);
     }
     this.#flush();
     const keepFrom = this.next < this.end ? Math.min(storedOffset[this.next], this.#received) : this.#received;
     this.#held = keepFrom < this.#received ? [held.subarray(keepFrom - this.#heldFrom)] : [];
     this.#heldFrom = keepFrom;
-    this.#onLanded(landed);
+    this.#events.landed(landed);
+    for (const [unit, stored] of aside) this.#events.setAside(unit, stored);
+  }
+
+  /** Stores a unit that was set aside. Returns whether it is right. */
+  land(unit: number, stored: Buffer): boolean {
+    const right = this.#take(unit, stored);
+    this.#flush();
+    return right;
   }
 
   /** Decodes a unit and stages its extents. Returns whether all of them are right. */

@@ -3,6 +3,7 @@
 import type { DeviceRange, Inode } from "../../format/rafs/view.js";
 import { RANK } from "../fetch/rank.js";
 import type { Directory, Row } from "../file-map.js";
+import type { Surveyed } from "../survey.js";
 import type { GuessParts } from "./guesser.js";
 
 const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
@@ -20,7 +21,7 @@ interface Group {
 }
 
 export class Neighbours {
-  readonly #parts: GuessParts;
+  readonly #parts: GuessParts & Surveyed;
   /** Per file: the bytes that were read, and how far around them has been guessed. */
   readonly #files = new Map<number, { read: number; guessedAll: boolean }>();
   readonly #groups = new Map<Directory, Map<number, Group>>();
@@ -29,8 +30,8 @@ export class Neighbours {
   readonly #explored = new Set<string>();
   #uses = 0;
 
-  constructor(parts: GuessParts) {
-    this.#parts = parts;
+  constructor(parts: GuessParts, surveyed: Surveyed) {
+    this.#parts = { ...parts, ...surveyed };
   }
 
   note(row: Row, file: Inode, offset: number, length: number): void {
@@ -59,7 +60,7 @@ export class Neighbours {
     const furthest = Math.max(4 * STEP, T("FAR", 8) * remote.link.capacity);
     let near = 0;
     for (
-      let far = STEP, chance = T("NEAR", 0.45);
+      let far = Math.max(STEP, T("FIRST", 2) * remote.link.requestCost), chance = T("NEAR", 0.45);
       near < Math.min(furthest, file.size);
       far *= 2, chance *= T("RING", 0.7)
     ) {

@@ -1,7 +1,7 @@
 // Follows the dynamic loader ahead of itself: what it must read of a program, and of every library that this needs.
 import { posix } from "node:path";
 import { fileOffset, readDynamic, readSegments, SEGMENT, SEGMENT_FLAG, type Segment, TAG } from "../../format/elf.js";
-import type { DeviceRange, Inode } from "../../format/rafs/view.js";
+import type { DeviceRange, Inode, TreeView } from "../../format/rafs/view.js";
 import { resolvePath } from "../../format/rafs/walk.js";
 import { type ByteString, PAGE, S_IFMT, S_IFREG, toByteString } from "../../format/tree.js";
 import type { ImageConfig } from "../../oci/types.js";
@@ -26,11 +26,13 @@ type Part = [offset: number | undefined, length: number];
 
 export class Programs {
   readonly #parts: GuessParts;
+  readonly #tree: TreeView;
   readonly #seen = new Set<number>();
   /** The kinds of file, as in `Row`, among which there was a program or a library. */
   readonly #kinds = new Set<number>();
 
-  constructor(parts: GuessParts) {
+  constructor(parts: GuessParts, tree: TreeView) {
+    this.#tree = tree;
     this.#parts = parts;
   }
 
@@ -44,7 +46,7 @@ export class Programs {
 
   async #followName(name: ByteString, folders: ByteString[]): Promise<void> {
     for (const folder of folders.slice(0, 64)) {
-      const found = resolvePath(this.#parts.tree, name.startsWith("/") ? name : `${folder}/${name}`);
+      const found = resolvePath(this.#tree, name.startsWith("/") ? name : `${folder}/${name}`);
       if (found && (found.inode.mode & S_IFMT) === S_IFREG) return this.follow(found.inode, () => found.path);
     }
   }
@@ -53,17 +55,7 @@ export class Programs {
   async follow(file: Inode, path: () => ByteString, kind?: number): Promise<void> {
     if (this.#seen.has(file.nid)) return;
     this.#seen.add(file.nid);
-    // The loader goes straight from the start of a file to its end, where the dynamic segment is.
-    const tail = Math.min(file.size, T("TAIL", 96) * 1024);
-    if (kind === undefined || this.#kinds.has(kind) || file.mode & 0o111)
-      this.#want(
-        file,
-        [
-          [0, T("EARLY", 0.25) * this.#parts.remote.link.capacity],
-          [file.size - tail, tail],
-        ],
-        1,
-      );
+    if (kind === undefined || this.#kinds.has(kind) || file.mode & 0o111) this.#wantEnds(file);
     const start = await this.#read(file, [0, PAGE]);
     const script = /^#!\s*(\/\S+)/.exec(start.toString("latin1", 0, 256));
     if (script && file.mode & 0o111) await this.#followName(script[1], ["/"]);
@@ -77,8 +69,24 @@ export class Programs {
       dynamic && this.#followDynamic(file, path, segments, dynamic),
       named && this.#followName(named, ["/"]),
       this.#wantMapped(file, loadedParts(segments)),
-      file.size <= T("SMALL", 2) * this.#parts.remote.link.capacity && this.#want(file, [[0, file.size]], -1),
     ]);
+  }
+
+  /** The loader goes straight from the start of a file to its end. If little lies between, one request takes it all. */
+  #wantEnds(file: Inode): void {
+    const { requestCost } = this.#parts.remote.link;
+    const size = Math.min(file.size, Math.max(T("TAIL", 96) * 1024, T("ENDS", 2) * requestCost));
+    const whole = file.size <= 2 * size + T("SMALL", 4) * requestCost;
+    this.#want(
+      file,
+      whole
+        ? [[0, file.size]]
+        : [
+            [0, size],
+            [file.size - size, size],
+          ],
+      1,
+    );
   }
 
   async #followDynamic(file: Inode, path: () => ByteString, segments: Segment[], dynamic: Segment): Promise<void> {
@@ -114,12 +122,12 @@ export class Programs {
 
   #ranges(file: Inode, [offset, length]: Part): DeviceRange[] {
     const valid = offset !== undefined && offset >= 0 && offset < file.size && length > 0;
-    return valid ? this.#parts.tree.ranges(file, offset, Math.min(Math.ceil(length), MAX_PART)) : [];
+    return valid ? this.#tree.ranges(file, offset, Math.min(Math.ceil(length), MAX_PART)) : [];
   }
 
   #want(file: Inode, parts: Part[], urgency = 0): Promise<boolean> {
     const ranges = parts.flatMap((part) => this.#ranges(file, part));
-    return this.#parts.scheduler.wish({ ranges, rank: RANK.certain + urgency });
+    return this.#parts.scheduler.wish({ ranges, rank: RANK.certain + urgency, kind: "likely" });
   }
 
   /** A fault on a mapped page makes the kernel read around it. */

@@ -1,5 +1,6 @@
 // Readers that go in order, through one file or through the tree: the more they have read, the further ahead we fetch.
 import { RANK } from "../fetch/rank.js";
+import type { FileMap } from "../file-map.js";
 import type { GuessParts } from "./guesser.js";
 
 const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
@@ -31,11 +32,13 @@ interface Stream {
 
 export class Streams {
   readonly #parts: GuessParts;
+  readonly #files: FileMap;
   /** Latest first. */
   #streams: Stream[] = [];
   #uses = 0;
 
-  constructor(parts: GuessParts) {
+  constructor(parts: GuessParts, files: FileMap) {
+    this.#files = files;
     this.#parts = parts;
   }
 
@@ -60,7 +63,7 @@ export class Streams {
   }
 
   #readAhead(stream: Stream, limit: number): void {
-    const { scheduler, files, cache } = this.#parts;
+    const { scheduler, cache } = this.#parts;
     const heavy = stream.bytes >= HEAVY;
     const reach = () => (cache.space.full ? UNCACHED_AHEAD : MAX_AHEAD);
     const ahead = Math.min(reach(), stream.bytes * (heavy ? 8 : stream.files >= FILES ? 4 : T("AHEAD", 1)));
@@ -68,7 +71,7 @@ export class Streams {
     if (to <= from || (to < limit && to - from < ahead / 4)) return;
     stream.wishedUpTo = to;
     const stop = () => this.#uses - stream.lastUse > PATIENCE || to - stream.end > reach();
-    const wish = { ranges: files.span(from, to), rank: RANK.readahead, stop };
+    const wish = { ranges: this.#files.span(from, to), rank: RANK.readahead, stop };
     scheduler.wish(heavy ? { ...wish, kind: "bulk" } : wish).then((whole) => {
       if (!whole) stream.wishedUpTo = Math.min(stream.wishedUpTo, from);
     });
