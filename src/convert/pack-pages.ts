@@ -31,7 +31,7 @@ interface Touched {
 }
 
 /** How far the margin reaches from a recorded page, and its size: a share of the recorded pages, or at least so many. */
-const MARGIN = { reach: 2, share: 0.12, least: 64 };
+const MARGIN = { reach: 4, share: 0.12, least: 64 };
 
 /**
  * On another processor, or in other surroundings, a program takes slightly other paths through its code. These are the
@@ -50,7 +50,7 @@ async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; 
         if (!pages.has(near)) chances.set(near, (chances.get(near) ?? 0) + 1 / Math.abs(near - page));
       }
     }
-    for (const [page, chance] of chances) margin.push({ file, page, chance: (chance * pages.size) / count });
+    for (const [page, chance] of chances) margin.push({ file, page, chance: chance * (pages.size / count) ** 2 });
   }
   return margin.sort((a, b) => b.chance - a.chance);
 }

@@ -24,6 +24,7 @@ const SHARES_PER_TICK = 4000;
 const START_MS = 3000;
 /** Some 300,000 files. */
 const HUGE_TREE = 32 * 2 ** 20;
+const AROUND_STRAYS = 256 * 1024;
 const REPORT_MS = 2000;
 
 export interface UpkeepParts extends ImageParts {
@@ -100,12 +101,12 @@ export class Upkeep {
   /** The program has used something that came over the network, or waits for it. */
   noteFirstUse(device: number, offset: number, length: number): void {
     if (!this.#serving) return;
-    const { replay, scheduler, remote } = this.#parts;
+    const { replay, scheduler } = this.#parts;
     if (replay?.active) {
       // Strays come in clusters. Proper guesses would need the whole tree, which is not worth it for a few.
-      const start = Math.max(0, offset - remote.link.capacity);
-      const ranges = [{ device, offset: start, length: offset + remote.link.capacity - start }];
-      scheduler.wish({ ranges, rank: RANK.guess });
+      const start = Math.max(0, offset - AROUND_STRAYS);
+      const ranges = [{ device, offset: start, length: offset + AROUND_STRAYS - start }];
+      scheduler.wish({ ranges, rank: RANK.guess, kind: "likely" });
       return;
     }
     // A guess that goes wrong costs time at most, and a read of the same bytes reports the cause.
