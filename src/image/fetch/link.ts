@@ -1,7 +1,7 @@
 // What is known of the way to one server. All images that come from it share the measurements, and the room.
 import type { BlobSource, RangeOptions } from "../../oci/types.js";
 
-const REQUEST_MS = 4;
+const REQUEST_MS = 6;
 const MIN_BURST = 96 * 1024;
 const BURSTS = 7;
 const MEMORY_MS = 10_000;
@@ -68,7 +68,7 @@ export class Link {
 
   /** The bytes that cost as much as one more request does: a registry spends a few milliseconds on each. */
   get requestCost(): number {
-    return Math.min(2 ** 20, this.bandwidth * Number(process.env.T_REQ ?? REQUEST_MS));
+    return Math.min(2 ** 20, this.bandwidth * REQUEST_MS);
   }
 
   /** `source.readRange`, measured. */

@@ -10,9 +10,6 @@ import { Link } from "./link.js";
 /** How often bytes that fail their digest are fetched before the read fails. */
 export const ATTEMPTS = 4;
 
-/** Past this, an image is no longer just starting, and the buffers that it has fetched are freed promptly. */
-const HEAVY_BYTES = 48 * 2 ** 20;
-
 /** Calls `fetch` again while what it brings is damaged. */
 export async function untilIntact<T>(fetch: () => Promise<T>): Promise<T> {
   for (let attempt = 1; ; attempt++) {
@@ -79,7 +76,7 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
     const count = (bytes: Buffer) => {
       this.counts.fetchedBytes += bytes.length;
       onData(bytes);
-      if (this.counts.fetchedBytes > HEAVY_BYTES) droppedBuffer(bytes.length);
+      droppedBuffer(bytes.length);
     };
     const defaults = { signal: this.signal, patient: () => this.inService };
     try {

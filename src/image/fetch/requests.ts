@@ -7,7 +7,6 @@ import { ATTEMPTS, type Remote } from "./remote.js";
 import { Shelf } from "./shelf.js";
 import { Transfer } from "./transfer.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 const MAX_BRIDGED_UNITS = 256;
 
 export interface Purpose {
@@ -96,7 +95,7 @@ export class Requests {
 
   /** As many units after `units` as cost no more than asking for them later would. */
   #following(device: Device, table: ExtentTable, units: number[]): number[] {
-    let left = this.#remote.link.requestCost * T("EXT", 1);
+    let left = this.#remote.link.requestCost;
     const more: number[] = [];
     for (let unit = units.reduce((a, b) => Math.max(a, b)) + 1; costOf(table, unit) <= left; unit++) {
       const extent = firstExtentOf(table, unit);
@@ -127,7 +126,7 @@ export class Requests {
   send(device: Device, table: ExtentTable, units: number[], purpose: Purpose): Promise<boolean>[] {
     const { storedOffset, storedSize } = table.units;
     const endOf = (run: { end: number }) => storedOffset[run.end - 1] + storedSize[run.end - 1];
-    const bridge = this.#remote.link.requestCost * T("BRIDGE", 1);
+    const bridge = this.#remote.link.requestCost;
     const runs: { first: number; end: number }[] = [];
     for (const unit of units.sort((a, b) => a - b)) {
       const run = runs.at(-1);

@@ -8,17 +8,21 @@ import { SLICE_MS } from "../pacer.js";
 import type { Remote } from "./remote.js";
 import { costOf, Requests } from "./requests.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 /** Another portion is asked for while no more than this many round trips' worth of bytes are on their way. */
-const WINDOW = T("WINDOW", 1);
+const WINDOW = 1;
 /** The same for bulk, whose larger requests cost less. */
-const BULK_WINDOW = T("BULK", 3);
+const BULK_WINDOW = 3;
 const MAX_WINDOW = 24 * 2 ** 20;
 /** A start needs the tree at once, and nothing is known of the link by then. */
 const TREE_WINDOW = 2 ** 20;
-const MAX_REQUESTS = T("TRANSFERS", 12);
+const MAX_REQUESTS = 12;
 /** When nothing has been demanded for this long, every wish goes in bulk. */
 const QUIET_MS = 200;
+/** In units of a request's cost: how far the window stretches, the least portion, and the least guess worth asking for. */
+const REQUEST = { slack: 1.5, portion: 3, leastGuess: 0.05 };
+/** What avoiding one wait is worth: so many round trips of the link, but no more than can be taken in during one. */
+const ALLOWANCE = { roundTrips: 3, bytesPerMs: 150_000 };
+const SAVED_ALLOWANCES = 8;
 const HEADER_BYTES = 1024;
 const MAX_GUESSES = 512;
 const PAUSE_AFTER_FAILURE_MS = 1000;
@@ -112,14 +116,13 @@ export class Scheduler implements DeviceEvents {
 
   /** Lets guesses fetch more. Each miss does, and each guess that comes true. */
   grant(bytes: number): void {
-    this.#credit = Math.min(this.#credit + bytes, T("MOST", 8) * this.#allowance);
+    this.#credit = Math.min(this.#credit + bytes, SAVED_ALLOWANCES * this.#allowance);
     this.#wake();
   }
 
-  /** What avoiding one wait is worth: a few round trips of the link, but no more than can be taken in during one. */
   get #allowance(): number {
     const { capacity, delay } = this.#remote.link;
-    return Math.min(T("GRANT", 3) * capacity, delay * T("RATE", 150) * 1000);
+    return Math.min(ALLOWANCE.roundTrips * capacity, delay * ALLOWANCE.bytesPerMs);
   }
 
   #finish(wish: Queued, whole: boolean): void {
@@ -143,9 +146,9 @@ export class Scheduler implements DeviceEvents {
       const quiet = wish.kind !== "guess" && performance.now() - this.#lastDemand > QUIET_MS + 10 * link.delay;
       const paced = link.capacity * (wish.kind === "bulk" || quiet ? BULK_WINDOW : WINDOW);
       const window = Math.min(MAX_WINDOW, Math.max(paced, wish.kind === "tree" ? TREE_WINDOW : 0));
-      if (link.outstanding > window + T("XW", 1) * link.requestCost) return;
+      if (link.outstanding > window + REQUEST.slack * link.requestCost) return;
       if (wish.stop?.()) this.#finish(wish, false);
-      else this.#serve(wish, Math.max(window / 2, T("MINP", 3) * link.requestCost), deadline);
+      else this.#serve(wish, Math.max(window / 2, REQUEST.portion * link.requestCost), deadline);
     }
   }
 
@@ -163,7 +166,7 @@ export class Scheduler implements DeviceEvents {
       this.#finish(wish, false);
     }
     if (wish.kind === "guess") this.#credit -= budget - portion.left;
-    const least = wish.kind === "guess" ? this.#remote.link.requestCost * T("LEAST", 0.05) : 0;
+    const least = wish.kind === "guess" ? this.#remote.link.requestCost * REQUEST.leastGuess : 0;
     const purpose = { background: true, guessed: isGuessed(wish), least };
     for (const [device, units] of portion.units) {
       const { table } = device;

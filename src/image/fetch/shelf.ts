@@ -5,7 +5,7 @@ import { MemoryBudget } from "../memory-budget.js";
 import { SLICE_MS } from "../pacer.js";
 import type { Transfer } from "./transfer.js";
 
-const budget = new MemoryBudget(Number(process.env.T_SHELF ?? 32) * 2 ** 20);
+const budget = new MemoryBudget(32 * 2 ** 20);
 
 export class Shelf {
   readonly #units = new Map<Device, Map<number, { transfer: Transfer; stored: Buffer }>>();

@@ -13,7 +13,6 @@ import { Neighbours } from "./neighbours.js";
 import { Programs } from "./programs.js";
 import { Streams } from "./streams.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 const MiB = 2 ** 20;
 /** Whoever has read this much of one file, in whatever order, gets the rest. */
 const HEAVY_IN_FILE = 64 * MiB;
@@ -80,7 +79,7 @@ export class Guesser {
     if (cache.space.full) return;
     this.#noteVolume(files, file.nid, read, start, file.size);
     if (streaming) return;
-    scheduler.grant(read * T("HIT", 0.5));
+    scheduler.grant(read / 2);
     this.#local.neighbours.note(row, file, inFile, read);
     if (inFile === 0) await this.#programsOf(tree).follow(file, () => files.pathOf(row), row.kind);
   }

@@ -6,12 +6,22 @@ import type { Directory, Row } from "../file-map.js";
 import type { Surveyed } from "../survey.js";
 import type { GuessParts } from "./guesser.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 const KiB = 1024;
 /** About what one wait brings of a large file: the kernel's readahead. */
 const STEP = 128 * KiB;
 /** How much a guess loses with each later first use. */
-const DECAY = T("DECAY", 0.06);
+const DECAY = 0.06;
+/** Of a neighbouring file, no more than this is guessed. */
+const WHOLE = 2048 * KiB;
+/**
+ * Around a read lie rings that double in width, from `requests` times a request's cost out to `roundTrips` of the link.
+ * The chance starts at `chance` and fades with each ring, but not below `density` times the share of the file read.
+ */
+const RINGS = { requests: 8, roundTrips: 8, chance: 0.45, fading: 0.7, density: 0.5 };
+/** A group of more than `size` files counts for less. Each file read in it stands for `evidence` more. */
+const FOLDER = { size: 100, evidence: 3 };
+/** Files in folders nearby get this `share` of the chance: less with each level up or down, and past `size` files. */
+const NEARBY = { share: 0.4, upward: 0.5, downward: 0.3, size: 200 };
 const MAX_ROWS = 20_000;
 
 /** The files of one kind in one folder. */
@@ -22,8 +32,8 @@ interface Group {
 
 export class Neighbours {
   readonly #parts: GuessParts & Surveyed;
-  /** Per file: the bytes that were read, and how far around them has been guessed. */
-  readonly #files = new Map<number, { read: number; guessedAll: boolean }>();
+  /** Per file: the bytes that were read. */
+  readonly #files = new Map<number, { read: number }>();
   readonly #groups = new Map<Directory, Map<number, Group>>();
   /** Per kind: over all groups in which a file was read, the other files, and how many of them were read too. */
   readonly #kinds = new Map<number, Group>();
@@ -37,7 +47,7 @@ export class Neighbours {
   note(row: Row, file: Inode, offset: number, length: number): void {
     this.#uses++;
     const known = this.#files.get(file.nid);
-    const state = known ?? { read: 0, guessedAll: false };
+    const state = known ?? { read: 0 };
     this.#files.set(file.nid, state);
     state.read += length;
     if (!known) this.#guessSiblings(row);
@@ -50,22 +60,22 @@ export class Neighbours {
     this.#parts.scheduler.wish({ ranges, rank, kind: "guess" });
   }
 
-  #guessWithin(file: Inode, offset: number, length: number, state: { read: number; guessedAll: boolean }): void {
+  #guessWithin(file: Inode, offset: number, length: number, state: { read: number }): void {
     const { tree, remote } = this.#parts;
     const range = (from: number, to: number) => {
       const start = Math.max(0, from);
       return start < Math.min(to, file.size) ? tree.ranges(file, start, to - start) : [];
     };
     const density = Math.min(1, (state.read + STEP) / file.size);
-    const furthest = Math.max(4 * STEP, T("FAR", 8) * remote.link.capacity);
+    const furthest = Math.max(4 * STEP, RINGS.roundTrips * remote.link.capacity);
     let near = 0;
     for (
-      let far = Math.max(STEP, T("FIRST", 2) * remote.link.requestCost), chance = T("NEAR", 0.45);
+      let far = Math.max(STEP, RINGS.requests * remote.link.requestCost), chance = RINGS.chance;
       near < Math.min(furthest, file.size);
-      far *= 2, chance *= T("RING", 0.7)
+      far *= 2, chance *= RINGS.fading
     ) {
       const ranges = [...range(offset + length + near, offset + length + far), ...range(offset - far, offset - near)];
-      this.#guess(ranges, Math.max(chance, density * T("DENS", 0.5)), STEP);
+      this.#guess(ranges, Math.max(chance, density * RINGS.density), STEP);
       near = far;
     }
   }
@@ -87,14 +97,14 @@ export class Neighbours {
     // A large folder is more often a store than a unit, until it shows otherwise.
     const usual = Math.min(0.9, (totals.used + 2) / (totals.size + 4));
     const chance = Math.max(
-      usual * Math.min(1, T("UNIT", 100) / (group.size + 1)),
-      (T("GROW", 3) * group.used) / (group.size + 4),
+      usual * Math.min(1, FOLDER.size / (group.size + 1)),
+      (FOLDER.evidence * group.used) / (group.size + 4),
     );
     // Guessing again renews the rank; what has arrived is skipped.
     if ((group.used & (group.used - 1)) === 0 || group.used % 8 === 0)
       this.#guessFiles(siblings, row, Math.min(0.9, chance));
     let around = directory;
-    for (let step = 0, share = T("COUSIN", 0.4); step < 2 && !known; step++, share *= T("COUSIN2", 0.5)) {
+    for (let step = 0, share = NEARBY.share; step < 2 && !known; step++, share *= NEARBY.upward) {
       if (!around.parent) break;
       around = around.parent;
       const key = `${around.nid} ${kind}`;
@@ -102,11 +112,11 @@ export class Neighbours {
       this.#explored.add(key);
       const cousins = this.#filesBelow(around, row).filter((other) => other.directory !== directory);
       // Each level of folders is guessed on its own: what lies deeper than the file is more often tests or data.
-      for (let deeper = 0, factor = share; deeper <= 2; deeper++, factor *= T("DEEPER", 0.3)) {
+      for (let deeper = 0, factor = share; deeper <= 2; deeper++, factor *= NEARBY.downward) {
         const level = cousins.filter(
           (other) => Math.max(0, other.directory.depth - directory.depth - 1 + step) === deeper,
         );
-        this.#guessFiles(level, row, usual * factor * Math.min(1, T("CLAN", 200) / (level.length + 1)));
+        this.#guessFiles(level, row, usual * factor * Math.min(1, NEARBY.size / (level.length + 1)));
       }
     }
   }
@@ -125,9 +135,8 @@ export class Neighbours {
       ...rows.filter(({ index }) => index > row.index),
       ...rows.filter(({ index }) => index < row.index),
     ];
-    const most = T("WHOLE", 2048) * KiB;
-    const ranges = this.#parts.files.starts(ordered, most);
-    const bytes = ordered.reduce((sum, { length }) => sum + Math.min(length, most), 0);
+    const ranges = this.#parts.files.starts(ordered, WHOLE);
+    const bytes = ordered.reduce((sum, { length }) => sum + Math.min(length, WHOLE), 0);
     if (ordered.length > 0) this.#guess(ranges, chance, Math.max(4 * KiB, Math.min(STEP, bytes / ordered.length)));
   }
 }

@@ -8,7 +8,6 @@ import type { ImageConfig } from "../../oci/types.js";
 import { RANK } from "../fetch/rank.js";
 import type { GuessParts } from "./guesser.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 const LIBRARY_FOLDERS = ["x86_64-linux-gnu/", "aarch64-linux-gnu/", "../lib64/", ""].flatMap((folder) => [
   `/lib/${folder}`,
   `/usr/lib/${folder}`,
@@ -18,8 +17,11 @@ const DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/b
 /** The most that is taken as certain of one table or segment. */
 const MAX_PART = 8 * 2 ** 20;
 /** Of writable data, relocations surely touch the start. */
-const MAX_DATA = T("DATA", 1024) * 1024;
-const AROUND = T("AROUND", 64) * 1024;
+const MAX_DATA = 2 ** 20;
+/** Half of the kernel's readahead. */
+const AROUND = 64 * 1024;
+/** What is fetched of both ends of a file: at least so many bytes, and otherwise in units of a request's cost. */
+const ENDS = { least: 96 * 1024, each: 2, between: 12 };
 const MAX_NEEDED = 256;
 
 type Part = [offset: number | undefined, length: number];
@@ -75,8 +77,8 @@ export class Programs {
   /** The loader goes straight from the start of a file to its end. If little lies between, one request takes it all. */
   #wantEnds(file: Inode): void {
     const { requestCost } = this.#parts.remote.link;
-    const size = Math.min(file.size, Math.max(T("TAIL", 96) * 1024, T("ENDS", 2) * requestCost));
-    const whole = file.size <= 2 * size + T("SMALL", 4) * requestCost;
+    const size = Math.min(file.size, Math.max(ENDS.least, ENDS.each * requestCost));
+    const whole = file.size <= 2 * size + ENDS.between * requestCost;
     this.#want(
       file,
       whole
@@ -135,7 +137,7 @@ export class Programs {
     const around = ([offset, length]: Part): Part => {
       if (offset === undefined || length <= 0) return [offset, length];
       const start = Math.max(0, offset - AROUND);
-      return [start, offset + length + T("AFTER", 64) * 1024 - start];
+      return [start, offset + length + AROUND - start];
     };
     return this.#want(file, parts.map(around));
   }

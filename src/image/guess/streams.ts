@@ -3,17 +3,16 @@ import { RANK } from "../fetch/rank.js";
 import type { FileMap } from "../file-map.js";
 import type { GuessParts } from "./guesser.js";
 
-const T = (name: string, value: number) => Number(process.env[`T_${name}`] ?? value);
 const KiB = 1024;
 const MiB = 1024 * KiB;
 const MAX_STREAMS = 16;
 /** A read this near to where the last one ended continues it. */
 const SLACK = 64 * KiB;
 /** A stream is believed after this much, and is a heavy reader after that much. */
-const BELIEVED = T("BELIEVED", 384) * KiB;
-const HEAVY = T("HEAVY", 6) * MiB;
+const BELIEVED = 384 * KiB;
+const HEAVY = 6 * MiB;
 /** Past the end of a file, it is followed only if it has gone through this many. */
-const FILES = T("FILES", 24);
+const FILES = 24;
 const MAX_AHEAD = 512 * MiB;
 /** What can wait in memory while the cache is full. */
 const UNCACHED_AHEAD = 16 * MiB;
@@ -66,7 +65,7 @@ export class Streams {
     const { scheduler, cache } = this.#parts;
     const heavy = stream.bytes >= HEAVY;
     const reach = () => (cache.space.full ? UNCACHED_AHEAD : MAX_AHEAD);
-    const ahead = Math.min(reach(), stream.bytes * (heavy ? 8 : stream.files >= FILES ? 4 : T("AHEAD", 1)));
+    const ahead = Math.min(reach(), stream.bytes * (heavy ? 8 : stream.files >= FILES ? 4 : 1));
     const [from, to] = [Math.max(stream.end, stream.wishedUpTo), Math.min(limit, stream.end + ahead)];
     if (to <= from || (to < limit && to - from < ahead / 4)) return;
     stream.wishedUpTo = to;
