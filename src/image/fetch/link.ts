@@ -2,6 +2,7 @@
 import type { BlobSource, RangeOptions } from "../../oci/types.js";
 
 const REQUEST_MS = 6;
+const GIGABIT = 125_000;
 const MIN_BURST = 96 * 1024;
 const BURSTS = 7;
 const MEMORY_MS = 10_000;
@@ -66,9 +67,13 @@ export class Link {
     return Math.max(32 * 1024, this.bandwidth * this.delay);
   }
 
-  /** The bytes that cost as much as one more request does: a registry spends a few milliseconds on each. */
+  /**
+   * The bytes that cost as much as one more request does. A registry spends some milliseconds on each, which count for
+   * less on a slower link, where requests are too far apart to queue.
+   */
   get requestCost(): number {
-    return Math.min(2 ** 20, this.bandwidth * REQUEST_MS);
+    const bandwidth = Math.min(this.bandwidth, GIGABIT);
+    return bandwidth * REQUEST_MS * Math.sqrt(bandwidth / GIGABIT);
   }
 
   /** `source.readRange`, measured. */
