@@ -1,14 +1,15 @@
 // From a recording to the pages of one image that a start will touch, metadata included, whichever driver mounts it.
 
 import { readSegments } from "../format/elf.js";
-import type { PackedPage } from "../format/pack.js";
+import { MAX_READS, type PackedPage, type PageList } from "../format/pack.js";
 import { DEVICE_TABLE_OFFSET, DeviceSlot } from "../format/rafs/layout.js";
 import type { Inode } from "../format/rafs/view.js";
 import { resolvePath } from "../format/rafs/walk.js";
 import type { Recording, Use } from "../format/recording.js";
-import { PAGE, S_IFDIR, S_IFMT, S_IFREG } from "../format/tree.js";
+import { fromByteString, PAGE, S_IFDIR, S_IFMT, S_IFREG } from "../format/tree.js";
 import { settle } from "../image/pending.js";
 import type { Image } from "../image/types.js";
+import { runsOf, type Touched } from "./pack-runs.js";
 
 /** A file that changed since the recording is taken whole up to this size. */
 const SMALL = 256 * 1024;
@@ -22,12 +23,6 @@ function locate([offset, length, size]: NonNullable<Use["read"]>, file: Inode): 
   const moved = Math.floor((offset * file.size) / Math.max(1, size));
   const start = Math.max(0, moved - DRIFT);
   return [start, moved + length + DRIFT - start];
-}
-
-/** The pages of a file that were read. */
-interface Touched {
-  file: Inode;
-  pages: Set<number>;
 }
 
 /** How far the margin reaches from a recorded page, and its size: a share of the recorded pages, or at least so many. */
@@ -45,7 +40,7 @@ async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; 
     if (segments.length === 0) continue;
     const count = Math.ceil(file.size / PAGE);
     const chances = new Map<number, number>();
-    for (const page of pages) {
+    for (const page of pages.keys()) {
       for (let near = Math.max(0, page - MARGIN.reach); near <= page + MARGIN.reach && near < count; near++) {
         if (!pages.has(near)) chances.set(near, (chances.get(near) ?? 0) + 1 / Math.abs(near - page));
       }
@@ -55,14 +50,22 @@ async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; 
   return margin.sort((a, b) => b.chance - a.chance);
 }
 
-/** The pages in the order of first use, and the paths that were read in the recording but are no files here. */
-export async function pagesOf(recording: Recording, image: Image): Promise<{ pages: PackedPage[]; gone: string[] }> {
+/** Reading fewer pages ahead takes about as long as faulting them in. */
+const MIN_READ_PAGES = 8;
+
+export interface PackPlan extends Pick<PageList, "pages" | "reads"> {
+  /** The paths that were read in the recording but are no files here. */
+  gone: string[];
+}
+
+export async function pagesOf(recording: Recording, image: Image): Promise<PackPlan> {
   const { tree, devices } = image;
-  const pages = new Map<string, PackedPage>();
+  const pages = new Map<string, PackedPage & { place: number }>();
   const gone = new Set<string>();
-  const add = (device: number, offset: number, length: number) => {
+  const add = (device: number, offset: number, length: number, place = pages.size) => {
     for (let page = Math.floor(offset / PAGE); page * PAGE < offset + length; page++) {
-      pages.set(`${device} ${page}`, { device, page });
+      const key = `${device} ${page}`;
+      pages.set(key, { device, page, place: Math.min(place, pages.get(key)?.place ?? place) });
     }
   };
   const described = new Set<number>();
@@ -73,12 +76,17 @@ export async function pagesOf(recording: Recording, image: Image): Promise<{ pag
   };
 
   const touched = new Map<number, Touched>();
-  const addData = (file: Inode, offset: number, length: number) => {
-    for (const range of tree.ranges(file, offset, length)) add(range.device, range.offset, range.length);
-    const entry = touched.get(file.nid) ?? { file, pages: new Set() };
+  const addData = (file: Inode, page: number, place = pages.size) => {
+    for (const { device, offset, length } of tree.ranges(file, page * PAGE, PAGE)) add(device, offset, length, place);
+  };
+  const touch = (file: Inode, path: string, [offset, length]: [number, number]) => {
+    const entry = touched.get(file.nid) ?? { file, path, pages: new Map() };
     touched.set(file.nid, entry);
     const end = Math.min(offset + length, file.size);
-    for (let page = Math.floor(offset / PAGE); page * PAGE < end; page++) entry.pages.add(page);
+    for (let page = Math.floor(offset / PAGE); page * PAGE < end; page++) {
+      if (!entry.pages.has(page)) entry.pages.set(page, pages.size);
+      addData(file, page);
+    }
   };
 
   function take({ path, listed, read }: Use): void {
@@ -90,14 +98,24 @@ export async function pagesOf(recording: Recording, image: Image): Promise<{ pag
     }
     if (!read) return;
     if (!inode || (inode.mode & S_IFMT) !== S_IFREG) gone.add(path);
-    else addData(inode, ...locate(read, inode));
+    else touch(inode, fromByteString(path), locate(read, inode));
   }
 
   add(0, 0, DEVICE_TABLE_OFFSET + (devices.length - 1) * DeviceSlot.size);
   for (const use of [{ path: "/" }, ...recording]) await settle(() => take(use));
+  const runs = runsOf([...touched.values()]);
+  for (const { touched, first, count, place } of runs) {
+    for (let i = 0; i < count; i++) await settle(() => addData(touched.file, first + i, place));
+  }
   const margin = await marginOf([...touched.values()], image);
   for (const { file, page } of margin.slice(0, Math.max(MARGIN.least, pages.size * MARGIN.share))) {
-    await settle(() => addData(file, page * PAGE, PAGE));
+    await settle(() => addData(file, page));
   }
-  return { pages: [...pages.values()], gone: [...gone] };
+  // A name that is not UTF-8 cannot be listed.
+  const long = runs.filter(({ touched, count }) => count >= MIN_READ_PAGES && !touched.path.includes("\ufffd"));
+  const reads = long
+    .slice(0, MAX_READS)
+    .map(({ touched, first, count }) => ({ path: touched.path, offset: first * PAGE, length: count * PAGE }));
+  const ordered = [...pages.values()].sort((a, b) => a.place - b.place || a.device - b.device || a.page - b.page);
+  return { pages: ordered, reads, gone: [...gone] };
 }

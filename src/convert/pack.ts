@@ -20,7 +20,7 @@ import {
 } from "../oci/manifest.js";
 import { ANNOTATION, isIndex, MEDIA } from "../oci/media.js";
 import type { Descriptor, Document, ImageSource, ImageTarget } from "../oci/types.js";
-import { pagesOf } from "./pack-pages.js";
+import { type PackPlan, pagesOf } from "./pack-pages.js";
 
 /** A pack is written once and fetched at every start. Past `LARGE`, the best level would take many minutes. */
 const LEVEL = { best: 19, large: 7 };
@@ -47,13 +47,13 @@ async function* piecesOf(image: Image, pages: PackedPage[]): AsyncGenerator<Buff
   }
 }
 
-async function writePack(target: ImageTarget, image: Image, pages: PackedPage[]): Promise<Descriptor> {
+async function writePack(target: ImageTarget, image: Image, { pages, reads }: PackPlan): Promise<Descriptor> {
   const size = pages.length * PAGE;
   checkLimit("packBytes", size, "bytes that the program read at its start");
   const digests: Buffer[] = [];
   for await (const piece of piecesOf(image, pages)) digests.push(digest("sha256", piece));
   const level = size > LARGE ? LEVEL.large : LEVEL.best;
-  const list = packSection(encodePageList({ pages, digests }), 0, level);
+  const list = packSection(encodePageList({ pages, digests, reads }), 0, level);
   async function* content() {
     yield list.stored;
     yield* zstdFlushedFrame(piecesOf(image, pages), { size, level, windowLog: PACK_WINDOW_LOG });
@@ -85,7 +85,7 @@ export async function publishWithPack(
   // Without a head, the bootstrap is fetched whole in any case.
   const pages = found.pages.filter(({ device }) => device > 0 || bootstrap?.annotations?.[HEAD_ANNOTATION]);
   if (pages.length === 0) throw new LazuliError("USAGE", "the recording reads nothing of this image");
-  const pack = await writePack(target, image, pages);
+  const pack = await writePack(target, image, { ...found, pages });
 
   const config = await readConfig(source, manifest);
   const layers = manifest.layers.flatMap((layer, i) => {

@@ -7,6 +7,7 @@ import { mountErofs } from "../mount/erofs.js";
 import { claimMountPoint, mountAt, unmount } from "../mount/mount-point.js";
 import type { Readahead } from "../mount/readahead.js";
 import { closeSession, type Session } from "../mount/session.js";
+import { warm } from "../mount/warm.js";
 import type { AccessOptions } from "../oci/types.js";
 import type { Held } from "./handover.js";
 import type { ImageRecord } from "./messages.js";
@@ -144,10 +145,12 @@ export class HeldImage implements ServedImage {
     try {
       this.#attach("erofs", session);
       const layout = await this.#server.call("layout", { id: this.#record.id });
-      return await mountErofs(root, layout, path, { rootfs, loop }).catch((cause) => {
+      const readahead = await mountErofs(root, layout, path, { rootfs, loop }).catch((cause) => {
         const remedy = "Use --driver fuse; dmesg may say more.";
         throw new LazuliError("HOST", `the kernel did not mount EROFS: ${describeError(cause)}`, { remedy, cause });
       });
+      if (layout.replay) warm(path, layout.replay, () => this.isOpen && !this.#closing);
+      return readahead;
     } finally {
       closeSync(root);
     }

@@ -66,7 +66,7 @@ export class Served {
     return {
       sealed,
       localTreeBytes: sealed[0] ? await treeBytes(image.devices[0]) : 0,
-      replay: image.replay !== undefined,
+      replay: image.replay ? image.replayReads : null,
     };
   }
 

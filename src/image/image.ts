@@ -1,5 +1,6 @@
 // An open image: the one read path, from the start-up pack or from a device.
 import { describeError, LazuliError } from "../errors.js";
+import type { PackedRead } from "../format/pack.js";
 import { readTree } from "../format/rafs/reader.js";
 import type { Inode, TreeView } from "../format/rafs/view.js";
 import { PAGE } from "../format/tree.js";
@@ -156,6 +157,10 @@ export class LazyImage implements Image {
 
   get replay(): Promise<void> | undefined {
     return this.#replay?.active ? this.#replay.ended : undefined;
+  }
+
+  get replayReads(): PackedRead[] {
+    return this.#parts.pack?.reads ?? [];
   }
 
   straddlesPack(file: Inode, offset: number, length: number): boolean {

@@ -1,5 +1,6 @@
 // The contract between an open image and whatever serves it.
 import type { ExtentTable } from "../format/extents.js";
+import type { PackedRead } from "../format/pack.js";
 import type { Inode, TreeView } from "../format/rafs/view.js";
 import type { AccessOptions, Backend, Document, ImageConfig } from "../oci/types.js";
 
@@ -76,6 +77,8 @@ export interface Image {
    * neighbours. Resolves when the start is over or the program strays.
    */
   readonly replay: Promise<void> | undefined;
+  /** During `replay`: the parts of files that are worth reading ahead of the program, in order. */
+  readonly replayReads: PackedRead[];
   /** During `replay`: whether some pages of this range are in the pack while others would need a request. */
   straddlesPack(file: Inode, offset: number, length: number): boolean;
   /** Replaces the registry credentials, as after a rotation. */

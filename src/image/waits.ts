@@ -11,6 +11,8 @@ export class Waits {
   #waiting = 0;
   #since = 0;
   #endedMs = 0;
+  /** A clock on which reads that wait together share the time. */
+  #sharedMs = 0;
   readonly #places: { device: number; offset: number; ms: number }[] = [];
   #totals = new Map<string, number>();
 
@@ -19,15 +21,25 @@ export class Waits {
     return this.#endedMs + (this.#waiting > 0 ? performance.now() - this.#since : 0);
   }
 
+  /** Changes the count of waiting reads, and returns the shared clock. */
+  #advance(change: number): number {
+    const now = performance.now();
+    if (this.#waiting > 0) {
+      this.#endedMs += now - this.#since;
+      this.#sharedMs += (now - this.#since) / this.#waiting;
+    }
+    this.#since = now;
+    this.#waiting += change;
+    return this.#sharedMs;
+  }
+
   /** Notes that a read at `offset` of `device` waits for `arrival`. */
   add(device: number, offset: number, arrival: Promise<unknown>): void {
-    const start = performance.now();
     this.count++;
-    if (this.#waiting++ === 0) this.#since = start;
+    const start = this.#advance(1);
     const end = () => {
-      const now = performance.now();
-      if (--this.#waiting === 0) this.#endedMs += now - this.#since;
-      if (this.#places.length < MAX_PLACES) this.#places.push({ device, offset, ms: now - start });
+      const ms = this.#advance(-1) - start;
+      if (this.#places.length < MAX_PLACES) this.#places.push({ device, offset, ms });
     };
     arrival.then(end, end);
   }

@@ -5,6 +5,7 @@
 import { close, open, openSync } from "node:fs";
 import { promisify } from "node:util";
 import { hasCode } from "../errors.js";
+import type { PackedRead } from "../format/pack.js";
 import { attachMount, createMount, type MountOption, openLoop, willNeed } from "../native/mounts.js";
 import { mountFlags } from "./dev-fuse.js";
 import { type Readahead, stopReadahead, watchForSettings } from "./readahead.js";
@@ -14,8 +15,8 @@ export interface DeviceLayout {
   sealed: (string | null)[];
   /** How much of the start of the bootstrap is wanted, and can be read without the network. */
   localTreeBytes: number;
-  /** Whether a start-up pack is being followed. */
-  replay: boolean;
+  /** Set while a start-up pack is being followed: what can be read ahead of the program. */
+  replay: PackedRead[] | null;
 }
 
 export interface ErofsOptions {
@@ -69,7 +70,7 @@ export async function mountErofs(
     const warm = Math.min(layout.localTreeBytes, WARM_BYTES);
     if (warm > 0) {
       const bootstrap = keep(await openAsync(served[0], "r"));
-      for (let at = 0; at < warm; at += WINDOW) willNeed(bootstrap, at, Math.min(WINDOW, warm - at));
+      for (let at = 0; at < warm; at += WINDOW) await willNeed(bootstrap, at, Math.min(WINDOW, warm - at));
     }
     // With `directio`, readahead runs beside the reader, and a long read that fails half-way is an error rather than
     // a short read, which EROFS would fill with zeros. Sealed files alone need neither, and gain from their page cache.

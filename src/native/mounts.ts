@@ -1,7 +1,7 @@
 // Mounts and loop devices. Calls that may wait for a FUSE server run off the main thread.
-import { closeSync, openSync } from "node:fs";
+import { closeSync, fstatSync, openSync } from "node:fs";
 import { open } from "node:fs/promises";
-import { hasCode } from "../errors.js";
+import { hasCode, LazuliError } from "../errors.js";
 import { struct, u32, u64 } from "./struct.js";
 import { checked, libc, O_CLOEXEC, O_NONBLOCK, offThread } from "./syscalls.js";
 
@@ -72,9 +72,9 @@ export function hasFileSystem(type: string): boolean {
 const OpenHow = struct({ flags: u64, mode: 8, resolve: u64 });
 
 /** Opens `path` for reading as if `root` were `/`: no symlink leads out of it, and a FIFO does not block. */
-export async function openInRoot(root: string, path: string): Promise<number> {
+export async function openInRoot(root: string, path: string, flags = O_NONBLOCK): Promise<number> {
   const [NO_MAGICLINKS, IN_ROOT] = [0x2, 0x10];
-  const how = OpenHow.encode({ flags: O_CLOEXEC | O_NONBLOCK, resolve: NO_MAGICLINKS | IN_ROOT });
+  const how = OpenHow.encode({ flags: O_CLOEXEC | flags, resolve: NO_MAGICLINKS | IN_ROOT });
   const folder = await open(root);
   try {
     for (let tries = 1; ; tries++) {
@@ -90,6 +90,18 @@ export async function openInRoot(root: string, path: string): Promise<number> {
   }
 }
 
+/** The same for a regular file alone, where device nodes work: merely opening one can have an effect. */
+export async function openFileInRoot(root: string, path: string): Promise<number> {
+  const O_PATH = 0o10000000;
+  const found = await openInRoot(root, path, O_PATH);
+  try {
+    if (!fstatSync(found).isFile()) throw new LazuliError("MALFORMED", `${path} is not a regular file`);
+    return openSync(`/proc/self/fd/${found}`, "r");
+  } finally {
+    closeSync(found);
+  }
+}
+
 /** Puts a mount from `createMount` on `path`. */
 export async function attachMount(root: number, path: string): Promise<void> {
   const MOVE_MOUNT_F_EMPTY_PATH = 4;
@@ -97,9 +109,9 @@ export async function attachMount(root: number, path: string): Promise<void> {
 }
 
 /** Starts reading a range of a file into the page cache. The kernel takes at most one readahead window of it. */
-export function willNeed(fd: number, offset: number, length: number): void {
+export async function willNeed(fd: number, offset: number, length: number): Promise<void> {
   const POSIX_FADV_WILLNEED = 3;
-  fadvise()(fd, offset, length, POSIX_FADV_WILLNEED);
+  await offThread("posix_fadvise", fadvise, fd, offset, length, POSIX_FADV_WILLNEED);
 }
 
 const LoopConfig = struct({ fd: u32, blockSize: u32, before: 52, flags: u32, after: 240 });

@@ -22,7 +22,7 @@ import { makeLazyImage, noise, prose } from "../support/images.js";
 async function packStreamTarget() {
   const pieces = [PIECE_BYTES, PIECE_BYTES, 8192].map((size, i) => Buffer.alloc(size, prose(300, i)));
   const pages = Array.from({ length: 2 * PAGES_PER_PIECE + 2 }, (_, i) => ({ device: i >> 6, page: i }));
-  const list = encodePageList({ pages, digests: pieces.map((piece) => digest("sha256", piece)) });
+  const list = encodePageList({ pages, reads: [], digests: pieces.map((piece) => digest("sha256", piece)) });
   const parts = [list];
   for await (const part of zstdFlushedFrame(pieces, { size: pages.length * 4096, level: 3, windowLog: 20 })) {
     parts.push(part);

@@ -144,6 +144,7 @@ export async function fuzzTargets(fixtures) {
     pack: {
       seeds: [
         encodePageList({
+          reads: [{ path: "/lib/a", offset: 4096, length: 32768 }],
           pages: Array.from({ length: 100 }, (_, i) => ({ device: i >> 5, page: i + (i >> 3) })),
           digests: [Buffer.alloc(32, 1), Buffer.alloc(32, 2)],
         }),

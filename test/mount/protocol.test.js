@@ -144,7 +144,7 @@ describe("the FUSE protocol", { timeout: 60_000 }, () => {
         closeSession(session);
         closeSync(root);
       });
-      const layout = { sealed: [null, null], localTreeBytes: 0, replay: true };
+      const layout = { sealed: [null, null], localTreeBytes: 0, replay: [] };
       const readahead = await mountErofs(root, layout, path, { loop });
       // What probes a new block device is no concern here.
       lengths.length = 0;

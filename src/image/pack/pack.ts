@@ -1,7 +1,14 @@
 // The pages of an image's start-up pack. Only the pack vouches for them, so they lie in a file of this image alone.
 import { describeError } from "../../errors.js";
 import { Codec, type ExtentTable, ExtentTableBuilder } from "../../format/extents.js";
-import { decodePageList, PAGES_PER_PIECE, type PageList, PIECE_BYTES, pieceSize } from "../../format/pack.js";
+import {
+  decodePageList,
+  PAGES_PER_PIECE,
+  type PackedRead,
+  type PageList,
+  PIECE_BYTES,
+  pieceSize,
+} from "../../format/pack.js";
 import { PAGE } from "../../format/tree.js";
 import type { Log } from "../../log.js";
 import type { Descriptor } from "../../oci/types.js";
@@ -19,6 +26,7 @@ export class Pack {
   readonly ended: Promise<void>;
   /** The count of its pages. */
   size = 0;
+  reads: PackedRead[] = [];
   readonly #cache: Cache;
   readonly #entry: Entry;
   /** For each device, the position in the pack of each page. */
@@ -73,6 +81,7 @@ export class Pack {
   }
 
   #adopt(list: PageList): void {
+    this.reads = list.reads;
     const builder = new ExtentTableBuilder();
     for (const [piece, digest] of list.digests.entries()) {
       const size = pieceSize(list, piece);

@@ -32,7 +32,8 @@ export class Replay {
     this.#followed += pages;
     this.#strays += ((pages === 0 ? 1 : 0) - this.#strays) / HORIZON;
     if (this.#strays > 0.5) this.end();
-    else if (!this.#timer) this.#watch(-1, 0);
+    // A longer read is our own readahead, which does not show that a program has started.
+    else if (pages <= 1 && !this.#timer) this.#watch(-1, 0);
   }
 
   #watch(seen: number, quietMs: number): void {
