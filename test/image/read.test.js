@@ -14,7 +14,7 @@ import {
   putTag,
   readJson,
 } from "../support/images.js";
-import { flipping, KiB, MiB, testBed } from "./bed.js";
+import { eventually, flipping, KiB, MiB, testBed } from "./bed.js";
 
 describe("reading an image", { timeout: 60_000 }, () => {
   for (const options of [
@@ -113,6 +113,22 @@ describe("reading an image", { timeout: 60_000 }, () => {
     assert.ok((await readFile(image, "good")).equals(files.good));
     bed.registry.options.hook = undefined;
     assert.ok((await readFile(image, "bad")).equals(files.bad));
+  });
+
+  test("a read that waits on a refused password goes on with the one that it is given", async (t) => {
+    const bed = await testBed(t);
+    const data = noise(MiB);
+    const reference = await bed.push("app", { data, other: "x" });
+    const login = (password) => ({ deadlineMs: 3000, credentials: { username: "ann", password } });
+    bed.registry.options.auth = { type: "basic", ...login("old").credentials };
+    const image = await bed.open(reference, { access: login("old") });
+    await readFile(image, "other");
+    bed.registry.options.auth = { type: "basic", ...login("new").credentials };
+    const requests = bed.registry.log.length;
+    const reading = readFile(image, "data");
+    await eventually(t, () => bed.registry.log.length > requests);
+    for (const password of ["wrong", "new"]) image.setAccess(login(password));
+    assert.ok((await reading).equals(data));
   });
 
   test("a bootstrap that stays wrong does not open", async (t) => {

@@ -32,7 +32,6 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
   /** Set once programs may depend on the image. A new server, or new credentials, must then not give up sooner. */
   inService = false;
   readonly #closing = new AbortController();
-  readonly #replaced: Source[] = [];
   #source: Source;
 
   constructor(source: Source) {
@@ -50,12 +49,11 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
     return this.#closing.signal;
   }
 
-  /** Sends later requests through `source`. */
+  /** Moves to `source`, with the ranges that are under way: they may be waiting for its very credentials. */
   replace(source: Source): void {
-    this.#replaced.push(this.#source);
+    const earlier = this.#source;
     this.#source = source;
-    // Requests on the one before may still be under way; those on older ones are long over.
-    if (this.#replaced.length > 1) this.#replaced.shift()?.close();
+    (this.signal.aborted ? source : earlier).close();
   }
 
   async readManifest(this: Remote<ImageSource>, ...asked: Parameters<ImageSource["readManifest"]>) {
@@ -80,10 +78,31 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
     };
     const defaults = { signal: this.signal, patient: () => this.inService };
     try {
-      await this.link.read(this.#source, { blob, offset, length }, count, { ...defaults, ...options });
+      await this.#readOnLatest(blob, offset, length, count, { ...defaults, ...options });
     } catch (error) {
       if (!this.signal.aborted) this.counts.failedFetches++;
       throw error;
+    }
+  }
+
+  async #readOnLatest(
+    blob: string,
+    offset: number,
+    length: number,
+    onData: (bytes: Buffer) => void,
+    how: RangeOptions,
+  ) {
+    let done = 0;
+    const receive = (bytes: Buffer) => {
+      done += bytes.length;
+      onData(bytes);
+    };
+    for (let source = this.#source; ; source = this.#source) {
+      try {
+        return await this.link.read(source, { blob, offset: offset + done, length: length - done }, receive, how);
+      } catch (error) {
+        if (source === this.#source || !hasCode(error, "UNAVAILABLE")) throw error;
+      }
     }
   }
 
@@ -109,6 +128,6 @@ export class Remote<Source extends BlobSource = BlobSource> implements BlobSourc
 
   close(): void {
     this.#closing.abort();
-    for (const source of [...this.#replaced, this.#source]) source.close();
+    this.#source.close();
   }
 }
