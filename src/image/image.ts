@@ -110,7 +110,15 @@ export class LazyImage implements Image {
     const { pack, layout } = this.#parts;
     // A translated bootstrap was validated as it is, so no pack may stand in for it.
     if (!pack || (index === 0 && layout.translated)) return this.#readDevice(index, offset, into);
-    const take = (from: number, to: number) => pack.read(index, from, into.subarray(from - offset, to - offset));
+    const take = (from: number, to: number) => {
+      try {
+        return pack.read(index, from, into.subarray(from - offset, to - offset));
+      } catch (thrown) {
+        // Another image, or an earlier mount, may have brought what the pack has yet to.
+        if (thrown instanceof Pending && this.#devices[index].seemsLocal(from, to - from)) return false;
+        throw thrown;
+      }
+    };
     let [start, end] = [offset, offset + into.length];
     let pages = 0;
     for (; start < end; pages++) {

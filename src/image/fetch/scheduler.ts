@@ -54,8 +54,8 @@ interface Portion {
   units: Map<Device, Set<number>>;
   /** Bytes that may still be spent. */
   left: number;
-  /** Where the latest unit ends. */
-  latest?: { device: Device; end: number };
+  /** Where the latest unit of each device ends. */
+  ends: Map<Device, number>;
 }
 
 const isGuessed = ({ kind }: Queued) => kind === "guess" || kind === "likely";
@@ -154,7 +154,7 @@ export class Scheduler implements DeviceEvents {
 
   /** Requests about `budget` bytes of what `wish` lacks. */
   #serve(wish: Queued, budget: number, deadline: number): void {
-    const portion: Portion = { units: new Map(), left: budget };
+    const portion: Portion = { units: new Map(), ends: new Map(), left: budget };
     try {
       while (portion.left > 0 && performance.now() < deadline) {
         wish.rest ??= wish.ranges.next().value;
@@ -199,9 +199,9 @@ export class Scheduler implements DeviceEvents {
       units.add(unit);
       // The way to it is paid for with the bytes between, or with another request.
       const start = table.units.storedOffset[unit];
-      const gap = portion.latest?.device === device ? Math.abs(start - portion.latest.end) : Infinity;
+      const gap = Math.abs(start - (portion.ends.get(device) ?? Infinity));
       portion.left -= Math.min(gap, this.#remote.link.requestCost + HEADER_BYTES) + costOf(table, unit);
-      portion.latest = { device, end: start + table.units.storedSize[unit] };
+      portion.ends.set(device, start + table.units.storedSize[unit]);
     }
     const offset = deviceOffset[extent];
     wish.rest = offset < end ? { device: range.device, offset, length: end - offset } : undefined;

@@ -79,16 +79,9 @@ export class Programs {
     const { requestCost } = this.#parts.remote.link;
     const size = Math.min(file.size, Math.max(ENDS.least, ENDS.each * requestCost));
     const whole = file.size <= 2 * size + ENDS.between * requestCost;
-    this.#want(
-      file,
-      whole
-        ? [[0, file.size]]
-        : [
-            [0, size],
-            [file.size - size, size],
-          ],
-      1,
-    );
+    const parts: Part[] = [[0, whole ? file.size : size]];
+    if (!whole) parts.push([file.size - size, size]);
+    this.#want(file, parts, 1);
   }
 
   async #followDynamic(file: Inode, path: () => ByteString, segments: Segment[], dynamic: Segment): Promise<void> {
@@ -127,9 +120,12 @@ export class Programs {
     return valid ? this.#tree.ranges(file, offset, Math.min(Math.ceil(length), MAX_PART)) : [];
   }
 
+  /** Never rejects: the ranges are listed only as the scheduler takes them. */
   #want(file: Inode, parts: Part[], urgency = 0): Promise<boolean> {
-    const ranges = parts.flatMap((part) => this.#ranges(file, part));
-    return this.#parts.scheduler.wish({ ranges, rank: RANK.certain + urgency, kind: "likely" });
+    const ranges = function* (programs: Programs) {
+      for (const part of parts) yield* programs.#ranges(file, part);
+    };
+    return this.#parts.scheduler.wish({ ranges: ranges(this), rank: RANK.certain + urgency, kind: "likely" });
   }
 
   /** A fault on a mapped page makes the kernel read around it. */
