@@ -25,11 +25,11 @@ if [ ! -d "$host$build" ]; then
   mv "$host$build.new" "$host$build"
 fi
 # A build that cannot run on this node must not replace one that can.
-on_node "$build/node" "$build/dist/lazuli.js" doctor
+on_node "$build/node" "$build/dist/lazuli.cjs" doctor
 
 put /usr/local/bin/lazuli 755 <<END
 #!/bin/sh
-exec $build/node $build/dist/lazuli.js "\$@"
+exec $build/node $build/dist/lazuli.cjs "\$@"
 END
 put /etc/systemd/system/lazuli-snapshotter.service 644 <"$staged/deploy/lazuli-snapshotter.service"
 if [ -n "${LAZULI_FLAGS+set}" ]; then

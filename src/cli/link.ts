@@ -31,7 +31,7 @@ export default defineCommand({
     await mkdir(dir, { recursive: true });
     for (const { path, command } of launchers) {
       // Whole paths, so that a launcher works wherever it is copied and whatever PATH holds.
-      const words = [process.execPath, builtFile("lazuli.js"), command].map(quoted);
+      const words = [process.execPath, builtFile("lazuli.cjs"), command].map(quoted);
       await rm(path, { force: true });
       await writeFile(path, `${HEADER}exec ${words.join(" ")} "$@"\n`, { mode: 0o755 });
       console.log(printable(path));

@@ -133,7 +133,7 @@ describe("lazuli mount", { ...needs("root", "fuse"), timeout: 60_000 }, () => {
     cpSync(process.execPath, join(home, "node"));
     chownSync(home, 65534, 65534);
     const script = `mkdir m; mkfifo ready
-      ./node dist/lazuli.js mount --cache-dir cache "$0" m > ready & head -1 ready
+      ./node dist/lazuli.cjs mount --cache-dir cache "$0" m > ready & head -1 ready
       cat m/hello; cat m/secret 2>&1; kill $!; wait $!; echo "status $?"; ls m`;
     const asNobody = 'mknod -m 666 /dev/fuse c 10 229; exec setpriv --reuid=65534 --regid=65534 --clear-groups "$@"';
     const output = await run(isolated(asNobody, "sh", "-c", script, sample.reference), {

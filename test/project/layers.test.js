@@ -13,7 +13,7 @@ function layerOf(path) {
   return /^(lazuli|index)\./.test(path) ? "entry" : "common";
 }
 
-const files = readdirSync(SRC, { recursive: true }).filter((path) => path.endsWith(".ts"));
+const files = readdirSync(SRC, { recursive: true }).filter((path) => /\.c?ts$/.test(path));
 const imports = files.flatMap((file) =>
   [...readFileSync(join(SRC, file), "utf8").matchAll(/\b(?:from|import)[ (]"([^"]+)"/g)].map(([, name]) => ({
     file,

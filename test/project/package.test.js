@@ -40,7 +40,7 @@ describe("the packed package, with only its run-time dependencies", { ...needs("
   test("converts and mounts", async () => {
     const lazuli = (...args) => [
       process.execPath,
-      join(installed, "dist/lazuli.js"),
+      join(installed, "dist/lazuli.cjs"),
       ...args,
       "--cache-dir",
       join(dir, "cache"),

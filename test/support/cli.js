@@ -1,4 +1,4 @@
 import { builtFile } from "#src/package.js";
 
 /** The command line that starts the built program. */
-export const LAZULI = [process.execPath, builtFile("lazuli.js")];
+export const LAZULI = [process.execPath, builtFile("lazuli.cjs")];

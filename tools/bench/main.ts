@@ -57,7 +57,7 @@ async function openBench(
     work,
     scratch,
     registry,
-    lazuli: [node, builtFile("lazuli.js")],
+    lazuli: [node, builtFile("lazuli.cjs")],
     peer,
     containerdDir: inPeers("containerd2"),
     ...switches,

@@ -45,7 +45,7 @@ async function demo(registry: Registry, link: Link, dir: string): Promise<void> 
 
   async function raceMount(label: string, tag: string): Promise<number> {
     const [root, cache] = [await newDir(), await newDir()];
-    const lazuli = [process.execPath, builtFile("lazuli.js")];
+    const lazuli = [process.execPath, builtFile("lazuli.cjs")];
     let mount: Child | undefined;
     return race(label, async () => {
       mount = start([...lazuli, "mount", `${link.host}/node:${tag}`, root, "--cache-dir", cache]);

@@ -125,7 +125,7 @@ class Drill {
     disk.damage(random);
     disk.fill(pick(random, [0, 2 ** 18, 2 ** 22]));
     const flags = ["--driver", driver, "--cache-dir", disk.cacheDir, "--cache-limit", "1G"];
-    const holder = start([process.execPath, builtFile("lazuli.js"), "mount", reference, this.#roots.mount, ...flags], {
+    const holder = start([process.execPath, builtFile("lazuli.cjs"), "mount", reference, this.#roots.mount, ...flags], {
       env: { ...process.env, DOCKER_CONFIG: this.#scene.dockerConfig },
     });
     this.#holder = holder;

@@ -64,6 +64,8 @@ const XATTR_MAX = 65536;
 const MAX_BACKGROUND = 4096;
 /** O_DIRECT of x64 and of arm64. On the other, each is O_DIRECTORY, which no file that is read has. */
 const O_DIRECT = 0o40000 | 0o200000;
+/** A read of one page is never readahead alone. Other processors than x64 have pages of up to 64 KiB. */
+const LARGEST_PAGE = process.arch === "x64" ? PAGE : 65536;
 const LOG_INTERVAL_MS = 5000;
 const ARGS = InHeader.size;
 const BODY = OutHeader.size;
@@ -137,6 +139,8 @@ function failureReporter(log: Log): (error: unknown) => Errno {
   let next = 0;
   let failures = 0;
   return (error) => {
+    // The image was closed, after its unmount, while some readahead still waited.
+    if (error instanceof Error && error.name === "AbortError") return EIO;
     failures++;
     if (performance.now() >= next) {
       log("error", "a read failed with EIO", { cause: describeError(error), failures });
@@ -160,7 +164,8 @@ function declinesReadahead(fs: FileSystem, request: Buffer): boolean {
   if (request.readUInt32LE(InHeader.offsets.opcode) !== Opcode.READ || request.length < ARGS + ReadIn.size)
     return false;
   const size = request.readUInt32LE(ARGS + ReadIn.offsets.size);
-  if (size <= PAGE || size > MAX_BODY || request.readUInt32LE(ARGS + ReadIn.offsets.flags) & O_DIRECT) return false;
+  if (size <= LARGEST_PAGE || size > MAX_BODY || request.readUInt32LE(ARGS + ReadIn.offsets.flags) & O_DIRECT)
+    return false;
   const offset = readU64(request, ARGS + ReadIn.offsets.offset);
   return fs.declinesReadahead?.(readU64(request, InHeader.offsets.nodeid), offset, size) ?? false;
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env node
 // The command line, whose source starts at cli/main.ts.
-import runBundle from "./bundle.cjs";
+import runBundle = require("./bundle.cjs");
 
 runBundle("cli");
