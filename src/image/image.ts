@@ -5,7 +5,7 @@ import { readTree } from "../format/rafs/reader.js";
 import type { Inode, TreeView } from "../format/rafs/view.js";
 import { PAGE } from "../format/tree.js";
 import type { Log } from "../log.js";
-import type { AccessOptions, Document, ImageConfig } from "../oci/types.js";
+import type { AccessOptions, BlobSource, Document, ImageConfig } from "../oci/types.js";
 import { Blocks } from "./blocks.js";
 import type { Cache } from "./cache/cache.js";
 import type { Entry } from "./cache/entry.js";
@@ -194,12 +194,18 @@ export class LazyImage implements Image {
   }
 
   setAccess(access: AccessOptions): void {
-    const { remote, log } = this.#parts;
+    const { remote, cache, log } = this.#parts;
     this.pinned = withAccess(this.pinned, access);
-    connect(this.pinned).then(
-      (source) => remote.replace(source),
-      (error) => log("error", "the new credentials cannot be used", { cause: describeError(error) }),
-    );
+    const adopt = async (source: BlobSource) => {
+      if (this.pinned.scope === undefined && (await source.scope()) !== "public") {
+        cache.stopStoring();
+        log("warn", "mounted without credentials, so what these fetch is not cached until it is mounted again");
+      }
+      remote.replace(source);
+    };
+    connect(this.pinned)
+      .then(adopt)
+      .catch((error) => log("error", "the new credentials cannot be used", { cause: describeError(error) }));
   }
 
   async stats(): Promise<ImageStats> {

@@ -63,7 +63,10 @@ async function assemble<Source extends BlobSource>(
     const cache = new Cache(spec, scope);
     opened = cache;
     const { origin, ...parts } = await describe({ cache, remote, log, serving });
-    const image = new LazyImage({ ...parts, spec: { ...spec, origin, scope }, cache, remote, log });
+    // A reference that opens without credentials is public. A bootstrap file shows no such thing of its blobs.
+    const settled = scope !== "public" || "reference" in origin;
+    const pinned = { ...spec, origin, scope: settled ? scope : undefined };
+    const image = new LazyImage({ ...parts, spec: pinned, cache, remote, log });
     opened = image;
     await image.prepare(serving);
     remote.inService = serving;

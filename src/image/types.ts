@@ -26,7 +26,10 @@ export interface ImageSpec extends CacheOptions {
       }
     /** A bootstrap file, as `nydusd` is given one. With `sha256`, only a file with that hash will do. */
     | { bootstrap: string; sha256?: string | undefined; backend: Backend };
-  /** In `pinned`: the part of the cache that the image was opened in, which it keeps when credentials rotate. */
+  /**
+   * In `pinned`: the part of the cache that the image was opened in, which it keeps when credentials rotate.
+   * Absent if its blobs were only taken to be public.
+   */
   scope?: string | undefined;
   /** Paths to fetch in the background, before those of the image's own prefetch table. */
   prefetchPaths?: string[] | undefined;

@@ -1,4 +1,6 @@
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { join } from "node:path";
 import { describe, test } from "node:test";
 import fc from "fast-check";
 import { findInode, readFile } from "#src/image/files.js";
@@ -129,6 +131,23 @@ describe("reading an image", { timeout: 60_000 }, () => {
     await eventually(t, () => bed.registry.log.length > requests);
     for (const password of ["wrong", "new"]) image.setAccess(login(password));
     assert.ok((await reading).equals(data));
+  });
+
+  test("what late credentials fetch for a bootstrap file is kept from images without any", async (t) => {
+    const bed = await testBed(t);
+    const data = noise(MiB);
+    const { manifest } = await bed.open(await bed.push("app", { data }));
+    const { digest } = JSON.parse(manifest.bytes).layers.at(-1);
+    const layer = await fetch(`http://${bed.registry.host}/v2/app/blobs/${digest}`);
+    execFileSync("tar", ["xz", "-C", bed.dir], { input: Buffer.from(await layer.arrayBuffer()) });
+    const backend = { type: "registry", repository: `${bed.registry.host}/app`, access: { deadlineMs: 300 } };
+    const origin = { bootstrap: join(bed.dir, "image/image.boot"), backend };
+    const [owner, stranger] = [await bed.open(undefined, { origin }), await bed.open(undefined, { origin })];
+    const credentials = { username: "ann", password: "secret" };
+    bed.registry.options.auth = { type: "basic", ...credentials };
+    owner.setAccess({ credentials });
+    assert.ok((await readFile(owner, "data")).equals(data));
+    await assert.rejects(readFile(stranger, "data"), { code: "DENIED" });
   });
 
   test("a bootstrap that stays wrong does not open", async (t) => {

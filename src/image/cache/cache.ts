@@ -5,18 +5,19 @@ import type { CacheOptions } from "../types.js";
 import { DigestIndex } from "./digest-index.js";
 import { cacheDirectory } from "./directory.js";
 import { Entry, readRecord, writeRecord } from "./entry.js";
-import { cacheLimit, Space } from "./space.js";
+import { cacheLimit, type Room, Space } from "./space.js";
 
 /** By folder and limit: what all images of this process share. */
 const shared = new Map<string, { space: Space; index: DigestIndex }>();
 
 export class Cache {
-  readonly space: Space;
+  readonly space: Room;
   readonly #index: DigestIndex;
   readonly #folder: string;
   readonly #readable: string[];
   readonly #entries = new Map<string, Entry>();
   readonly #unwritten = new Map<string, Buffer>();
+  #storing = true;
 
   constructor(options: CacheOptions, scope: string) {
     const directory = cacheDirectory(options);
@@ -24,7 +25,14 @@ export class Cache {
     const key = `${limit} ${directory}`;
     const parts = shared.get(key) ?? { space: new Space(directory, limit), index: new DigestIndex(directory, limit) };
     shared.set(key, parts);
-    this.space = parts.space;
+    const storing = () => this.#storing;
+    this.space = {
+      get full() {
+        return !storing() || parts.space.full;
+      },
+      spend: (bytes, write) => storing() && parts.space.spend(bytes, write),
+      refused: (error) => parts.space.refused(error),
+    };
     this.#index = parts.index;
     this.#folder = join(directory, scope);
     this.#readable = [...new Set([this.#folder, join(directory, "public")])];
@@ -66,6 +74,11 @@ export class Cache {
       this.space.refused(error);
       return false;
     }
+  }
+
+  /** From now on it acts as if it were full, for this image alone. */
+  stopStoring(): void {
+    this.#storing = false;
   }
 
   /** Lets go of what can be had again. */

@@ -18,7 +18,7 @@ import { digest } from "../../native/digest.js";
 import { lock } from "../../native/lock.js";
 import { alignUp } from "../../native/struct.js";
 import { ifPresent } from "./items.js";
-import type { Space } from "./space.js";
+import type { Room } from "./space.js";
 
 const CHECKSUM = 32;
 
@@ -30,7 +30,7 @@ export function readRecord(path: string): Buffer | undefined {
 }
 
 /** Stores a record if there is room. */
-export function writeRecord(space: Space, path: string, content: Buffer): void {
+export function writeRecord(space: Room, path: string, content: Buffer): void {
   space.spend(alignUp(CHECKSUM + content.length, PAGE), () => {
     const draft = `${path}.${process.pid}`;
     try {
@@ -51,11 +51,11 @@ const openOrCreate = (path: string) => openSync(path, constants.O_RDWR | constan
 export class Entry {
   /** The path of its files, without their extensions. */
   readonly stem: string;
-  readonly #space: Space;
+  readonly #space: Room;
   #files: { map: number; data: number } | undefined;
   #closed = false;
 
-  constructor(stem: string, space: Space) {
+  constructor(stem: string, space: Room) {
     this.stem = stem;
     this.#space = space;
     this.#open();

@@ -22,6 +22,9 @@ export function cacheLimit(options: CacheOptions): number {
   return disk ? Math.floor((disk.blocks * disk.bsize) / 10) : 1024 * MiB;
 }
 
+/** What those who write to the cache need of its `Space`. */
+export type Room = Pick<Space, "full" | "spend" | "refused">;
+
 /**
  * Processes add to a shared counter in grants, which they then spend alone. The counter only ever runs high: when it
  * reaches the limit, the files are measured, and evicted if need be.
