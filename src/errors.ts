@@ -41,7 +41,7 @@ export function hasCode(error: unknown, ...codes: string[]): boolean {
 /** `text` with control characters escaped, so that it stays text on one line of a terminal or a log. */
 export function printable(text: string): string {
   return text.replace(
-    /[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu,
+    /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu,
     (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
 }

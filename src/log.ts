@@ -1,3 +1,5 @@
+import { printable } from "./errors.js";
+
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 export type LogLevel = (typeof LOG_LEVELS)[number];
 
@@ -10,6 +12,6 @@ export const silent: Log = () => {};
 export function jsonLog(threshold: LogLevel, write: (line: string) => void): Log {
   return (level, message, fields) => {
     if (LOG_LEVELS.indexOf(level) < LOG_LEVELS.indexOf(threshold)) return;
-    write(`${JSON.stringify({ time: new Date().toISOString(), level, message, ...fields })}\n`);
+    write(`${printable(JSON.stringify({ time: new Date().toISOString(), level, message, ...fields }))}\n`);
   };
 }

@@ -2,6 +2,7 @@ import { printable } from "../errors.js";
 import { listCache, pruneCache } from "../image/cache/manage.js";
 import { formatSize, parseSize } from "../units.js";
 import { defineCommand, defineGroup } from "./command.js";
+import { printableJson } from "./json.js";
 import { cacheFlags, cacheOptions, jsonFlag } from "./shared-flags.js";
 import { table } from "./table.js";
 
@@ -9,7 +10,7 @@ const list = defineCommand({
   flags: { ...cacheFlags, ...jsonFlag },
   async run(values) {
     const listing = listCache(cacheOptions(values));
-    if (values.json) return console.log(JSON.stringify(listing, null, 2));
+    if (values.json) return console.log(printableJson(listing, 2));
     const rows = listing.images.map(({ name, digest, size, lastUsed, inUse }) => [
       name,
       digest?.slice(0, "sha256:".length + 12) ?? "",
@@ -32,7 +33,7 @@ const prune = defineCommand({
   async run(values) {
     const result = pruneCache({ cacheDir: values["cache-dir"], keep: parseSize(values.keep ?? "0", "--keep") });
     console.log(
-      values.json ? JSON.stringify(result) : `Freed ${formatSize(result.freed)}; ${formatSize(result.size)} remain`,
+      values.json ? printableJson(result) : `Freed ${formatSize(result.freed)}; ${formatSize(result.size)} remain`,
     );
   },
 });

@@ -8,6 +8,7 @@ import { parseRecording } from "../format/recording.js";
 import { readGivenFile } from "../oci/settings.js";
 import { formatSize, parseSize } from "../units.js";
 import { defineCommand, type Values } from "./command.js";
+import { printableJson } from "./json.js";
 import { layerProgress } from "./layer-progress.js";
 import { describePack } from "./pack-report.js";
 import { accessFlags, accessOptions, cacheFlags, cacheOptions, jsonFlag } from "./shared-flags.js";
@@ -67,7 +68,7 @@ export async function runConversion(values: Values<typeof conversionFlags>, plac
     ? runReverse(values, places)
     : convert({ ...places, ...(await conversionOptions(values)) }));
   const sizes = `${formatSize(result.targetSize)} from ${formatSize(result.sourceSize)}`;
-  console.log(json ? JSON.stringify(result) : `${printable(places.target)} ${result.descriptor.digest} (${sizes})`);
+  console.log(json ? printableJson(result) : `${printable(places.target)} ${result.descriptor.digest} (${sizes})`);
   return result;
 }
 
@@ -92,6 +93,6 @@ export default defineCommand({
     if (values.reverse) throw new LazuliError("USAGE", "--recording and --reverse exclude each other");
     const recording = parseRecording(readGivenFile(values.recording), values.recording);
     const packed = await optimize({ ...places, ...(await conversionOptions(values)), recording });
-    console.log(values.json ? JSON.stringify(packed) : describePack(target, packed));
+    console.log(values.json ? printableJson(packed) : describePack(target, packed));
   },
 });

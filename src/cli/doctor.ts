@@ -2,6 +2,7 @@ import { diagnose, hostChecks } from "../container/doctor.js";
 import { printable } from "../errors.js";
 import { containerdChecks } from "../snapshotter/doctor.js";
 import { defineCommand } from "./command.js";
+import { printableJson } from "./json.js";
 import { cacheFlags, jsonFlag } from "./shared-flags.js";
 
 export default defineCommand({
@@ -20,7 +21,7 @@ export default defineCommand({
       const text = ok ? detail : `${detail} (needed for ${neededFor}). ${remedy}`.trim();
       return `${ok ? "ok     " : "missing"}  ${name.padEnd(width)}  ${printable(text)}`;
     });
-    console.log(values.json ? JSON.stringify(findings, null, 2) : lines.join("\n"));
+    console.log(values.json ? printableJson(findings, 2) : lines.join("\n"));
     return findings.some(({ ok, essential }) => essential && !ok) ? 1 : 0;
   },
 });

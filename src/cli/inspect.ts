@@ -3,6 +3,7 @@ import { fileChunks, inspectImage } from "../image/inspect.js";
 import type { Image } from "../image/types.js";
 import { formatSize } from "../units.js";
 import { defineCommand } from "./command.js";
+import { printableJson } from "./json.js";
 import { withImage, writeOut } from "./reading.js";
 import { imageFlags, imageSpec, jsonFlag } from "./shared-flags.js";
 import { table } from "./table.js";
@@ -71,6 +72,6 @@ export default defineCommand({
     const report = (image: Image) => (path === undefined ? summary(image) : place(image, path));
     const [json, ...tables] = await withImage(imageSpec(reference, values), report);
     const shown = tables.filter((rows) => rows.length > 0).map((rows) => `${table(rows)}\n`);
-    await writeOut([values.json ? `${JSON.stringify(json, null, 2)}\n` : shown.join("\n")]);
+    await writeOut([values.json ? `${printableJson(json, 2)}\n` : shown.join("\n")]);
   },
 });

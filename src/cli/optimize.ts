@@ -5,6 +5,7 @@ import { LazuliError, printable } from "../errors.js";
 import { formatRecording } from "../format/recording.js";
 import { defineCommand } from "./command.js";
 import { containerFlags, containerOptions } from "./container-flags.js";
+import { printableJson } from "./json.js";
 import { describePack } from "./pack-report.js";
 import { cacheFlags, cacheOptions, jsonFlag } from "./shared-flags.js";
 import { transferFlags, transferOptions } from "./transfer-flags.js";
@@ -53,7 +54,7 @@ export default defineCommand({
     });
     try {
       const result = await running;
-      console.log(values.json ? JSON.stringify(result) : describePack(target, result));
+      console.log(values.json ? printableJson(result) : describePack(target, result));
       return 0;
     } catch (error) {
       if (stop.signal.aborted) return stop.signal.reason as number;

@@ -3,6 +3,7 @@ import { DEFAULT_ADDRESS } from "../snapshotter/defaults.js";
 import { type ImageStatus, snapshotterStatus } from "../snapshotter/status.js";
 import { formatSize } from "../units.js";
 import { defineCommand } from "./command.js";
+import { printableJson } from "./json.js";
 import { jsonFlag } from "./shared-flags.js";
 
 const seconds = (ms: number) => `${(ms / 1000).toFixed(2)} s`;
@@ -36,7 +37,7 @@ export default defineCommand({
   },
   async run(values) {
     const status = await snapshotterStatus(values.address);
-    if (values.json) console.log(JSON.stringify(status, null, 2));
+    if (values.json) console.log(printableJson(status, 2));
     else console.log(status.images.map(describe).join("\n\n") || "The snapshotter holds no image.");
   },
 });

@@ -2,6 +2,7 @@ import { readBootstrapFile } from "../../convert/builder/bootstraps.js";
 import { namedNodes } from "../../format/paths.js";
 import { fromByteString, type Tree } from "../../format/tree.js";
 import { defineCommand } from "../command.js";
+import { printableJson } from "../json.js";
 import { bootstrapOperand, builderLogFlags, ignored } from "./common.js";
 
 const REQUESTS = {
@@ -36,6 +37,6 @@ export default defineCommand({
   },
   async run(values, [operand]) {
     const { tree } = await readBootstrapFile(bootstrapOperand(values.bootstrap, operand));
-    console.log(JSON.stringify(REQUESTS[values.request](tree)));
+    console.log(printableJson(REQUESTS[values.request](tree)));
   },
 });
