@@ -7,6 +7,7 @@ import { Socket } from "node:net";
 import { constants } from "node:os";
 import { basename, join, resolve } from "node:path";
 import { createInterface } from "node:readline";
+import { isatty } from "node:tty";
 import { LazuliError } from "../errors.js";
 import { pipe } from "../native/syscalls.js";
 import type { Container, ContainerOptions } from "./types.js";
@@ -36,6 +37,15 @@ export function findRuntime(name?: string): string {
   }
   const remedy = `Install it (on Debian and Ubuntu: apt install ${usable[0]}).`;
   throw new LazuliError("HOST", `this host has no container runtime (${wanted.join(" or ")})`, { remedy });
+}
+
+/** The runtime joins the container's terminal to one of the streams that `runBundle` passes on. */
+export function checkTerminal({ interactive, onLine }: ContainerOptions): void {
+  const passedOn = [...(interactive ? [0] : []), ...(onLine ? [] : [1, 2])];
+  if (passedOn.some(isatty)) return;
+  throw new LazuliError("USAGE", "-t needs a terminal, and this command is not attached to one", {
+    remedy: "Leave out -t.",
+  });
 }
 
 /** Real pipes: a program cannot open /dev/stdout if that is a socket, as Node's own are. */

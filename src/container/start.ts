@@ -7,7 +7,7 @@ import { describeError, hasCode, LazuliError } from "../errors.js";
 import { isRoot } from "../mount/dev-fuse.js";
 import { detach, MountFlag, mount } from "../native/mounts.js";
 import type { ImageConfig } from "../oci/types.js";
-import { findRuntime, runBundle } from "./runtime.js";
+import { checkTerminal, findRuntime, runBundle } from "./runtime.js";
 import { runtimeSpec } from "./runtime-spec.js";
 import { scratchFolder } from "./scratch.js";
 import type { Container, ContainerOptions, Volume } from "./types.js";
@@ -27,6 +27,7 @@ export interface Bundle {
 export async function prepareContainer(options: ContainerOptions = {}): Promise<Bundle> {
   if (!isRoot()) throw new LazuliError("HOST", "running a container needs root", { remedy: "Use sudo." });
   const runtime = findRuntime(options.runtime);
+  if (options.tty) checkTerminal(options);
   const binds = (options.volumes ?? []).map(checkVolume);
   const folder = scratchFolder();
   const [root, upper, work] = ["root", "upper", "work"].map((name) => join(folder, name));

@@ -94,6 +94,12 @@ describe("lazuli run", { ...needs("root", "fuse", "overlay", "runc", "busybox"),
     assert.match(await finish(start(["script", "-qec", line.join(" "), "/dev/null"], { env })), /\/dev\/pts\/0/);
   });
 
+  test("refuses to give a terminal where there is none", async () => {
+    for (const flag of ["-t", "-it"]) {
+      assert.match(await failure([flag], "tty"), /^2 lazuli: -t needs a terminal[^\n]+Leave out -t\.\n$/);
+    }
+  });
+
   test("passes signals on", async () => {
     const child = begin([], "trap 'exit 9' TERM; echo ready; sleep 20 & wait");
     await child.printed(/ready/);
