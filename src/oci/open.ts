@@ -1,7 +1,7 @@
 // The entry points of this layer. Only the code that reads a registry is loaded ahead of need.
 import { LazuliError } from "../errors.js";
 import { blobId } from "../format/rafs/blob-id.js";
-import { parseReference } from "./reference.js";
+import { checkLayoutName, parseReference } from "./reference.js";
 import { RegistrySource } from "./registry/source.js";
 import type { AccessOptions, Backend, BlobSource, ImageSource, ImageTarget } from "./types.js";
 
@@ -19,6 +19,7 @@ export async function openTarget(reference: string, access: AccessOptions = {}):
   if (parsed.transport === "registry")
     return (await import("./registry/target.js")).RegistryTarget.open(parsed, access);
   if (parsed.digest) throw new LazuliError("USAGE", `the target ${reference} should be named by a tag, not a digest`);
+  if (parsed.tag !== undefined) checkLayoutName(parsed.tag);
   if (parsed.transport === "oci") return new (await import("./local/layout-target.js")).LayoutTarget(parsed);
   if (parsed.transport === "oci-archive") return (await import("./local/archive-target.js")).ArchiveTarget.open(parsed);
   throw new LazuliError("UNSUPPORTED", `${reference} can be a source, but not a target`, {

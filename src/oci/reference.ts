@@ -26,6 +26,8 @@ export const DOCKER_HUB = "docker.io";
 const HOST = /^(?:[a-z\d](?:[a-z\d._-]*[a-z\d])?|\[[a-f\d:]+\])(?::\d{1,5})?$/;
 const COMPONENT = /^[a-z\d]+(?:(?:[._]|__|-+)[a-z\d]+)*$/;
 const TAG = /^\w[\w.-]{0,127}$/;
+/** The OCI image specification's grammar for `org.opencontainers.image.ref.name`. */
+const LAYOUT_NAME = /^[a-z\d]+(?:(?:[-._:@+/]|--)[a-z\d]+)*$/i;
 
 /** Whether `text` is a well-formed digest, and so safe in a file name or a URL. */
 export function isDigest(text: unknown): text is string {
@@ -76,6 +78,14 @@ export function parseReference(text: string): Reference {
   if (registry === DOCKER_HUB && components.length === 1) components.unshift("library");
   const repository = components.join("/");
   return { transport: "registry", registry, repository, tag: tag ?? (digest ? undefined : "latest"), digest };
+}
+
+/** Refuses a name that other tools could not find in a layout. Sources are read whatever their names. */
+export function checkLayoutName(tag: string): void {
+  if (LAYOUT_NAME.test(tag)) return;
+  throw new LazuliError("USAGE", `"${tag}" cannot name an image in an OCI layout`, {
+    remedy: "Use letters and digits, joined by one of . _ - -- : @ + /",
+  });
 }
 
 /** The full spelling of a reference, which `parseReference` reads back. */

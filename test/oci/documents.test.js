@@ -11,6 +11,7 @@ import {
   resolveManifest,
 } from "#src/oci/manifest.js";
 import { MEDIA } from "#src/oci/media.js";
+import { openTarget } from "#src/oci/open.js";
 import { formatReference, parseReference } from "#src/oci/reference.js";
 import { parseChallenge } from "#src/oci/registry/auth.js";
 import { hostsOf } from "#src/oci/registry/hosts.js";
@@ -50,6 +51,17 @@ test("references expand as Docker and skopeo expand them", () => {
     "r.io:99999/a",
   ]) {
     assert.throws(() => parseReference(bad), { code: "USAGE" }, bad);
+  }
+});
+
+test("a layout or an archive is written only under a name that the OCI specification allows", async () => {
+  for (const tag of ["v1", "1.0-rc1+b2", "a--b", "example.org/app:v1"]) {
+    assert.equal((await openTarget(`oci:unwritten:${tag}`)).name, `oci:unwritten:${tag}`);
+  }
+  for (const place of ["oci:unwritten", "oci-archive:unwritten.tar"]) {
+    for (const tag of ["a b", " v1", "a\nb", "-x", "../x", "v1:", "é"]) {
+      await assert.rejects(openTarget(`${place}:${tag}`), { code: "USAGE", message: /cannot name an image/ }, tag);
+    }
   }
 });
 
