@@ -4,9 +4,11 @@ import { readFile, statfs } from "node:fs/promises";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { fileURLToPath } from "node:url";
+import { ociDigest } from "#src/native/digest.js";
 import { finish, run, start } from "#tools/testbed/process.js";
 import { mountsUnder } from "#tools/testbed/scratch.js";
 import { LAZULI } from "../support/cli.js";
+import { makeImage } from "../support/images.js";
 import { needs } from "../support/needs.js";
 import { childOf, hasEnded, until, useImage } from "./sample.js";
 
@@ -78,6 +80,34 @@ describe("lazuli mount", { ...needs("root", "fuse"), timeout: 60_000 }, () => {
     await mounting(t, path);
     await assertRefused(command(path), /already a mount point.*umount/);
     assert.equal(mountsUnder(path).length, 1);
+  });
+
+  const mountOf = (reference) => [...LAZULI, "mount", "--cache-dir", sample.folder(), reference, sample.folder()];
+
+  test("names an image that is missing or not lazy, and a refused login", async (t) => {
+    await assertRefused(mountOf(`${sample.registry.host}/sample:missing`), /does not exist.*Check the name/);
+    await assertRefused(mountOf(makeImage(sample.folder(), [LAYER])), /ordinary image.*lazuli convert/);
+    sample.registry.options.auth = { type: "basic", username: "me", password: "secret" };
+    t.after(() => delete sample.registry.options.auth);
+    await assertRefused(mountOf(sample.reference), /refused access.*docker login/);
+  });
+
+  test("refuses a manifest with a flipped byte, by tag and by digest", async (t) => {
+    const { host, options } = sample.registry;
+    const digest = ociDigest(Buffer.from(await (await fetch(`http://${host}/v2/sample/manifests/lazy`)).arrayBuffer()));
+    options.hook = async ({ kind }, { answer }) => {
+      if (kind !== "manifest") return undefined;
+      const honest = await answer();
+      const body = Buffer.from(honest.body);
+      // The last digit of the configuration's size, so that it is still a manifest.
+      body[/(?<="size":\d*)\d\D/.exec(String(body)).index] ^= 1;
+      return { ...honest, body };
+    };
+    t.after(() => delete options.hook);
+    for (const reference of [sample.reference, `${host}/sample@${digest}`]) {
+      await assertRefused(mountOf(reference), new RegExp(`should have the digest ${digest}.*push the image again`));
+    }
+    assert.deepEqual(mountsUnder(sample.dir), []);
   });
 
   test("replaces a FUSE mount whose processes were both killed", async (t) => {

@@ -93,7 +93,9 @@ export class Repository {
       } catch (error) {
         if (!(error instanceof LazuliError) || !hasCode(error, "DIGEST_MISMATCH", "MALFORMED")) throw error;
         const message = `${what}: ${reply.isHtml ? `${reply.url.host} sent a web page, not a manifest` : error.message}`;
-        throw failures + 1 < DOCUMENT_TRIES ? new Transient(message) : new LazuliError(error.code, message);
+        if (failures + 1 < DOCUMENT_TRIES) throw new Transient(message);
+        const remedy = "Check any proxy or mirror on the way, or push the image again.";
+        throw new LazuliError(error.code, message, { remedy });
       }
     };
     return this.ask(forPush ? "push" : pinned ? "pull" : "resolve", read, brief);
