@@ -86,6 +86,7 @@ describe("nydusd's configuration", () => {
     [{ ...second, cache: { type: "fscache" } }, /cache\.type "fscache" is not supported/],
     [{ ...second, cache: { filecache: { enable_encryption: true } } }, /enable_encryption is not supported/],
     [{ ...second, version: 3 }, /version must be 2/],
+    [{ ...second, version: "2" }, /version must be 2, without quotes/],
     ['{\n"auth": "secret"\n"host": 1}', /^c\.json is not valid JSON at line 3$/],
     ["", /device is missing/],
   ]) {

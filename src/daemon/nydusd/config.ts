@@ -24,7 +24,7 @@ const RAFS_TUNING = ["mode", "enable_xattr", "iostats_files", "access_pattern", 
 export async function readConfig(text: string, source: string, bootstrap: string, log: Log): Promise<BootstrapSpec> {
   const root = await parse(text, source);
   const version = root.value("version");
-  if (version !== undefined && version !== 2) throw root.error("version", "must be 2, or absent");
+  if (version !== undefined && version !== 2) throw root.error("version", "must be 2, without quotes, or absent");
   const { backend, workDir, fill } = version === 2 ? secondGeneration(root) : firstGeneration(root);
   const { unread } = root;
   if (unread.length > 0) log("warn", "unknown keys are ignored, as nydusd does", { source, keys: unread.join(", ") });
