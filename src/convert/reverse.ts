@@ -25,13 +25,15 @@ export type ReverseOptions = Pick<
   "source" | "target" | "sourceAccess" | "targetAccess" | "platform" | "allPlatforms" | "cacheDir" | "cacheLimit"
 >;
 
+/** Deflating is most of the work. Level 4 takes 43% less time than the default, for 4% more bytes. */
+const GZIP = { level: 4, chunkSize: 1 << 20 };
+
 /** Each buffer becomes a gzip member of its own, so that several threads can compress. */
 async function* gzipped(buffers: AsyncIterable<Buffer>, onBuffer: (bytes: Buffer) => void): AsyncGenerator<Buffer> {
   const members: Promise<Buffer>[] = [];
   for await (const bytes of buffers) {
     onBuffer(bytes);
-    if (members.push(promisify(gzip)(bytes, { chunkSize: 1 << 20 })) > WORKERS)
-      yield members.shift() as Promise<Buffer>;
+    if (members.push(promisify(gzip)(bytes, GZIP)) > WORKERS) yield members.shift() as Promise<Buffer>;
   }
   yield* members;
 }
