@@ -1,4 +1,5 @@
 // One image, mounted by a host of its own.
+import { specOf } from "../image/spec.js";
 import type { ImageSpec, ImageStats } from "../image/types.js";
 import type { Log } from "../log.js";
 import type { ImageConfig } from "../oci/types.js";
@@ -24,7 +25,7 @@ export interface Mount {
  * Prefer asynchronous calls on its files: a process that is blocked on the mount cannot restart its server.
  */
 export async function mount(
-  spec: ImageSpec,
+  spec: ImageSpec | string,
   dir: string,
   { log, signal, ...options }: MountOptions & { log?: Log | undefined; signal?: AbortSignal | undefined } = {},
 ): Promise<Mount> {
@@ -39,7 +40,7 @@ export async function mount(
   signal?.addEventListener("abort", abort);
   try {
     signal?.throwIfAborted();
-    const opening = host.open(spec);
+    const opening = host.open(specOf(spec));
     // A fault of this host or of the folder is reported without waiting for the registry.
     const checking = import("../mount/mount-point.js").then(({ checkMountable }) => checkMountable(dir));
     const [image] = await Promise.all([opening, checking]);

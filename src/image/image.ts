@@ -83,7 +83,7 @@ export class LazyImage implements Image {
 
   /** Waits for the superblock. If `serving`, it starts what a mount wants in the background. */
   async prepare(serving: boolean): Promise<void> {
-    const started = serving ? this.#upkeep.start() : undefined;
+    const started = serving ? this.#upkeep.start() : this.#upkeep.introduce();
     [this.tree] = await Promise.all([settle(() => readTree(this.#blocks.source)), started]);
   }
 

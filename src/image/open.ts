@@ -19,6 +19,7 @@ import { type ImageParts, LazyImage } from "./image.js";
 import { layoutFromHead, layoutFromTranslation } from "./layout.js";
 import { Pack } from "./pack/pack.js";
 import { packLayer } from "./pack/stream.js";
+import { specOf } from "./spec.js";
 import type { Image, ImageSpec } from "./types.js";
 
 type ReferenceOrigin = Extract<ImageSpec["origin"], { reference: string }>;
@@ -27,8 +28,8 @@ type Described = Omit<ImageParts, "spec" | "cache" | "remote" | "log"> & { origi
 type Context<Source extends BlobSource> = { cache: Cache; remote: Remote<Source>; log: Log; serving: boolean };
 
 /** Opens an image to read from. It fetches what is read, and nothing else. */
-export function openImage(spec: ImageSpec, log: Log = silent): Promise<Image> {
-  return open(spec, log, false);
+export function openImage(image: ImageSpec | string, log: Log = silent): Promise<Image> {
+  return open(specOf(image), log, false);
 }
 
 /**

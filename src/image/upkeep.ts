@@ -5,6 +5,7 @@ import { readTree } from "../format/rafs/reader.js";
 import type { DeviceRange } from "../format/rafs/view.js";
 import { keepHeapSmall, retiredBuffer } from "../native/memory.js";
 import { Blocks } from "./blocks.js";
+import type { About } from "./cache/manage.js";
 import type { Seals } from "./cache/seal.js";
 import type { Device } from "./device.js";
 import { RANK } from "./fetch/rank.js";
@@ -57,7 +58,7 @@ export class Upkeep {
 
   /** Resolves when the tree may be mounted. */
   async start(): Promise<void> {
-    const { name, manifest, entry, devices, layout, scheduler, replay, pack, remote } = this.#parts;
+    const { layout, scheduler, replay, pack, remote } = this.#parts;
     this.#serving = true;
     if (layout.treeSize > HUGE_TREE) keepHeapSmall();
     const atHand = this.#survey.atHand;
@@ -71,12 +72,19 @@ export class Upkeep {
       } else if (!atHand) {
         this.#guessing.guessEntryPoint(this.#parts.readConfig()).catch(() => {});
       }
-      const items = [...devices.map(({ origin }) => origin.entry.name), ...(pack ? [pack.entryName] : [])];
-      entry.write("about", Buffer.from(JSON.stringify({ name, digest: manifest?.descriptor.digest, items })));
+      this.introduce();
       if (!this.#survey.validated) await this.#survey.run();
       await this.#fetchHints();
       if (this.#parts.spec.fill) await this.#fill();
     });
+  }
+
+  /** Gives the image its row in the cache's listing. */
+  introduce(): void {
+    const { name, manifest, entry, devices, pack } = this.#parts;
+    const items = [...devices.map(({ origin }) => origin.entry.name), ...(pack ? [pack.entryName] : [])];
+    const about: About = { name, digest: manifest?.descriptor.digest, items };
+    entry.write("about", Buffer.from(JSON.stringify(about)));
   }
 
   #inBackground(job: () => Promise<unknown>): void {

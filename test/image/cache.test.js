@@ -8,7 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { listCache, pruneCache } from "#src/image/cache/manage.js";
 import { readFile } from "#src/image/files.js";
-import { openImage } from "#src/image/open.js";
+import { openImage, openImage } from "#src/image/open.js";
 import { LAZULI } from "../support/cli.js";
 import { noise, prose } from "../support/images.js";
 import { needs } from "../support/needs.js";
@@ -190,5 +190,17 @@ describe("the cache", { timeout: 90_000 }, () => {
     assert.doesNotMatch(listed, /idle:1/);
     await bed.registry.stop();
     assert.ok((await readFile(busy, "data")).equals(noise(MiB, "busy")));
+  });
+
+  test("an image that was only read is listed too, and pruning it leaves no index", async (t) => {
+    const bed = await testBed(t);
+    const reference = await bed.push("app", { data: noise(4 * MiB) });
+    process.env.LAZULI_CACHE_DIR = bed.cacheDir;
+    t.after(() => delete process.env.LAZULI_CACHE_DIR);
+    const image = await openImage(reference);
+    await readFile(image, "data");
+    await image.close();
+    assert.equal(listCache().images[0].name, reference);
+    assert.ok(pruneCache().size < 32 * KiB);
   });
 });

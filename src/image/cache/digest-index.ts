@@ -5,6 +5,8 @@ import { basename, join } from "node:path";
 import { struct, u32, u64 } from "../../native/struct.js";
 import { ifPresent } from "./items.js";
 
+export const INDEX_FILE = "digests";
+
 /** `tag` is more of the digest, and `file` the start of the hash in the data file's name. */
 const Slot = struct({ tag: u32, file: u32, offset: u64 });
 const BUCKET = 8 * Slot.size;
@@ -38,7 +40,7 @@ export class DigestIndex {
   /** Reads the bucket of `digest`, and returns its position. */
   #load(digest: Buffer): { fd: number; position: number } {
     if (!this.#table) {
-      const fd = openSync(join(this.#directory, "digests"), constants.O_RDWR | constants.O_CREAT, 0o600);
+      const fd = openSync(join(this.#directory, INDEX_FILE), constants.O_RDWR | constants.O_CREAT, 0o600);
       const wanted = Math.min(MAX_BYTES, (this.#limit / BYTES_PER_SLOT) * Slot.size);
       const found = Math.floor(fstatSync(fd).size / BUCKET);
       this.#table = { fd, buckets: found || Math.ceil((wanted + 1) / BUCKET) };

@@ -1,12 +1,14 @@
 // Looking at the cache, and clearing it.
+import { rmSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import type { CacheOptions } from "../types.js";
+import { INDEX_FILE } from "./digest-index.js";
 import { cacheDirectory, cacheRoot } from "./directory.js";
 import { readRecord } from "./entry.js";
 import { evict, scanItems, whileUnused } from "./items.js";
 import { cacheLimit } from "./space.js";
 
-/** What a mounted image leaves in its own item, as the record `about`. */
+/** What an image leaves in its own item, as the record `about`. */
 export interface About {
   name: string;
   digest: string | undefined;
@@ -19,7 +21,7 @@ export interface CacheListing {
   /** Bytes on disk, and the most that are allowed. */
   size: number;
   limit: number;
-  /** Images that were mounted, latest first. Data that several share counts for each. */
+  /** Images that were opened, latest first. Data that several share counts for each. */
   images: { name: string; digest: string | undefined; size: number; lastUsed: string; inUse: boolean }[];
 }
 
@@ -45,5 +47,10 @@ export function pruneCache(options: CacheOptions & { keep?: number | undefined }
   size: number;
   freed: number;
 } {
-  return evict(cacheDirectory(options), () => options.keep ?? 0);
+  const directory = cacheDirectory(options);
+  const evicted = evict(directory, () => options.keep ?? 0);
+  if (scanItems(directory).items.length > 0) return evicted;
+  rmSync(join(directory, INDEX_FILE), { force: true });
+  const { size } = scanItems(directory);
+  return { size, freed: evicted.freed + evicted.size - size };
 }

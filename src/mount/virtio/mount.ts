@@ -1,4 +1,5 @@
 import { serveImage } from "../../image/open.js";
+import { specOf } from "../../image/spec.js";
 import type { ImageSpec, ImageStats } from "../../image/types.js";
 import type { Log } from "../../log.js";
 import type { AccessOptions } from "../../oci/types.js";
@@ -19,11 +20,11 @@ export interface VirtiofsMount {
  * after another. The socket appears once the image can be mounted, and only its owner can connect to it.
  */
 export async function mountVirtiofs(
-  spec: ImageSpec,
+  spec: ImageSpec | string,
   socket: string,
   { log }: { log?: Log | undefined } = {},
 ): Promise<VirtiofsMount> {
-  const image = await serveImage(spec, log);
+  const image = await serveImage(specOf(spec), log);
   let server: DeviceServer;
   try {
     server = serveDevice(socket, () => fuseHandler(guestFileSystem(image), { log }), log);
