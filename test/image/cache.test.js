@@ -8,7 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { listCache, pruneCache } from "#src/image/cache/manage.js";
 import { readFile } from "#src/image/files.js";
-import { openImage, openImage } from "#src/image/open.js";
+import { openImage } from "#src/image/open.js";
 import { LAZULI } from "../support/cli.js";
 import { noise, prose } from "../support/images.js";
 import { needs } from "../support/needs.js";
