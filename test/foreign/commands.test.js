@@ -159,6 +159,23 @@ test("a directory that a layer only implies keeps its attributes from below", as
   assert.deepEqual([mode & 0o7777, mtime, mtimeNsec], [0o1777, 1_700_000_000, 0]);
 });
 
+test("a create or a merge that fails leaves the files at its outputs as they were", async () => {
+  const [whole] = tars;
+  const { at, sh } = workspace({ whole, cut: whole.subarray(0, 700), blob: "old blob", boot: "old bootstrap" });
+  await sh("lazuli create -t tar-rafs -b layer.blob -B layer whole");
+  const contents = () => readdirSync(at(".")).map((name) => [name, sha256Hex(readFileSync(at(name)))]);
+  const before = contents();
+  await assert.rejects(sh("lazuli create -t tar-rafs -b blob -B boot cut"), /tar/);
+  await assert.rejects(sh("lazuli create -t tar-rafs -b blob -B missing/boot whole"), /missing\/boot/);
+  const merge = [...LAZULI, "merge", "-B", at("boot"), at("layer")];
+  await assert.rejects(run(["prlimit", "--fsize=100", ...merge]), /too large/);
+  assert.deepEqual(contents(), before);
+
+  await sh("lazuli create -t tar-rafs -b blob -B boot whole");
+  assert.deepEqual(readFileSync(at("blob")), readFileSync(at("layer.blob")));
+  assert.deepEqual(readFileSync(at("boot")), readFileSync(at("layer")));
+});
+
 test("cat and inspect read an image with no mount", async () => {
   const { sh } = workspace();
   const image = fixtures.reference("zran");

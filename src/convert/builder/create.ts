@@ -1,14 +1,14 @@
 // Builds a blob and a bootstrap, as files, from one directory or tar.
 import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { open, rename, stat, writeFile } from "node:fs/promises";
-import { join } from "node:path";
+import { lstat, open, rename, stat } from "node:fs/promises";
+import { dirname, join } from "node:path";
 import { LazuliError } from "../../errors.js";
 import { eachNode, mergeTrees } from "../../format/merge.js";
 import { resolveHints } from "../../format/paths.js";
 import { isBlobId } from "../../format/rafs/blob-id.js";
 import type { Blob, Tree } from "../../format/tree.js";
-import { partialFile } from "../../oci/local/files.js";
+import { partialFile, replaceFile } from "../../oci/local/files.js";
 import { digestHex } from "../../oci/reference.js";
 import { unreadable } from "../../oci/settings.js";
 import { removeTemporary } from "../../temporary.js";
@@ -54,10 +54,10 @@ const usage = (problem: string) => new LazuliError("USAGE", problem);
 
 const isDirectory = async (path: string) => (await stat(path).catch((cause) => unreadable(path, cause))).isDirectory();
 
-function storeIn(path: string): StoreBlob {
+function storeIn(path: string, mode = 0o666): StoreBlob {
   return async (content) => {
     const hash = createHash("sha256");
-    const file = await open(path, "w");
+    const file = await open(path, "w", mode & 0o777);
     let size = 0;
     try {
       for await (const bytes of content) {
@@ -123,21 +123,25 @@ export async function create(options: CreateOptions): Promise<BuildResult> {
     dictionary: dictionary && chunkDictionary(dictionary.tree, settings),
     inlineBootstrap: options.bootstrap === undefined ? finish : undefined,
   };
-  const path = options.blob ?? partialFile(blobDir);
+  // As in `replaceFile`, but the blob takes its place only once the bootstrap is written too.
+  const old = options.blob === undefined ? undefined : await lstat(options.blob).catch(() => undefined);
+  const inPlace = old?.isFile() === false ? options.blob : undefined;
+  const path = inPlace ?? partialFile(options.blob === undefined ? blobDir : dirname(options.blob));
+  const store = storeIn(path, old?.mode);
   try {
     const bytes = () => createReadStream(source, { highWaterMark: 1 << 19 });
     const entries = () =>
       type === "tar" ? readLayer(bytes()) : readDirectory(source, { overlayfs: whiteouts === "overlayfs" });
     const { blob, stored, trees } = await (type === "ref"
-      ? buildZranBlob(bytes(), blobOptions, storeIn(path))
-      : buildBlob([entries()], blobOptions, storeIn(path)));
+      ? buildZranBlob(bytes(), blobOptions, store)
+      : buildBlob([entries()], blobOptions, store));
     blob.id = options.blobId ?? blob.id;
-    const isNeeded = blob.chunkCount > 0 || options.bootstrap === undefined;
+    const isNeeded = blob.chunkCount > 0 || options.bootstrap === undefined || options.blob !== undefined;
     const name = type === "ref" ? digestHex(stored.digest) : blob.id;
-    if (options.blob === undefined && isNeeded) await rename(path, join(blobDir, name));
-    if (options.bootstrap !== undefined) await writeFile(options.bootstrap, finish(trees[0]));
+    if (options.bootstrap !== undefined) await replaceFile(options.bootstrap, finish(trees[0]));
+    if (!inPlace && isNeeded) await rename(path, options.blob ?? join(blobDir, name));
     return { blobs: blobs.map(({ id }) => id), fsVersion, compressor: blob.compressor, unmatched };
   } finally {
-    if (options.blob === undefined) removeTemporary(path);
+    if (!inPlace) removeTemporary(path);
   }
 }

@@ -1,9 +1,9 @@
 // Merges the bootstraps of layers into an image's bootstrap.
-import { writeFile } from "node:fs/promises";
 import { LazuliError } from "../../errors.js";
 import { mergeTrees } from "../../format/merge.js";
 import { resolveHints } from "../../format/paths.js";
 import type { Blob } from "../../format/tree.js";
+import { replaceFile } from "../../oci/local/files.js";
 import { type BuildResult, checkSameVersion, readBootstrapFile, restoreImplied, serialize } from "./bootstraps.js";
 
 /** What a bootstrap that was inlined in its blob could not know of that blob. Digests are hex. */
@@ -68,6 +68,6 @@ export async function merge(options: MergeOptions): Promise<BuildResult> {
   for (const { root } of trees) restoreImplied(root);
   const tree = mergeTrees(trees, top.tree);
   const { nodes: prefetch, unmatched } = resolveHints(tree.root, options.prefetchPaths ?? []);
-  await writeFile(options.bootstrap, serialize({ ...tree, prefetch }, fsVersion));
+  await replaceFile(options.bootstrap, serialize({ ...tree, prefetch }, fsVersion));
   return { blobs: tree.blobs.map(({ id }) => id), fsVersion, compressor: tree.compressor, unmatched };
 }
