@@ -7,7 +7,7 @@ import type { CacheOptions, ImageSpec, ImageStats } from "../image/types.js";
 import type { Log } from "../log.js";
 import { mountAt, unmount } from "../mount/mount-point.js";
 import { sha256Hex } from "../native/digest.js";
-import type { AccessOptions, Credentials } from "../oci/types.js";
+import type { AccessOptions, Credentials, Descriptor } from "../oci/types.js";
 import { repositoryOf } from "./inventory.js";
 import { writeDurably } from "./journal.js";
 import type { LazyPlan } from "./plan.js";
@@ -101,11 +101,21 @@ export class Images {
     return { ...this.#options.access, credentials };
   }
 
-  /** Replaces its pull secret, for the running containers too. */
-  setCredentials(image: LazyImage, credentials: Credentials): Promise<void> {
-    return this.#queues.run(image.id, async () => {
-      const isStored = image.pinned && JSON.stringify(image.credentials) === JSON.stringify(credentials);
-      if (isStored || this.get(image.id) !== image) return;
+  /**
+   * Replaces its pull secret, for the running containers too, if the new one can read its `layer`. That containerd
+   * got the manifest proves nothing: it has logins and mirrors of its own, and a registry may guard only blobs.
+   */
+  async setCredentials(image: LazyImage, credentials: Credentials, layer: Descriptor): Promise<void> {
+    const isCurrent = () => JSON.stringify(image.credentials) === JSON.stringify(credentials);
+    try {
+      const access = this.access(credentials);
+      if (!isCurrent()) await (await import("./registry.js")).tryCredentials(image.reference, access, layer);
+    } catch (error) {
+      this.#log("warn", "ignored a pull secret", { image: image.reference, error: describeError(error) });
+      return;
+    }
+    await this.#queues.run(image.id, async () => {
+      if ((image.pinned && isCurrent()) || this.get(image.id) !== image) return;
       this.#save(image, { credentials });
       await image.served?.setAccess(this.access(credentials));
     });

@@ -105,11 +105,12 @@ export class Pulls {
       return { claim, failure: Promise.resolve(error) };
     }
     const image = claim && this.#skipped.imageOf(claim, true);
-    if (!image) return { claim, failure: Promise.resolve() };
+    if (!claim || !image) return { claim, failure: Promise.resolve() };
     image.holds++;
     const credentials = secrets.get(namespace, reference);
+    const [layer] = claim.manifest.layers;
     const opening = async () => {
-      if (credentials) await images.setCredentials(image, credentials);
+      if (credentials) await images.setCredentials(image, credentials, layer);
       await images.open(image);
       // A failure here comes again, with someone to tell, when a container needs the mount.
       images.mount(image).catch(() => {});

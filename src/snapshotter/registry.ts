@@ -11,6 +11,8 @@ import type { AccessOptions, Descriptor, Document, ImageSource } from "../oci/ty
 /** What a listing shows for a lazy referrer: its `artifactType` or, as it usually has none, its config's type. */
 const IMAGE_TYPES = [undefined, MEDIA.ociConfig, MEDIA.dockerConfig, MEDIA.nydusConfig, MEDIA.nydusArtifact];
 const MOST_REFERRERS = 32;
+/** A pull waits for the trial of its secret. */
+const TRIAL_MS = 10_000;
 
 async function withSource<T>(reference: string, access: AccessOptions, work: (source: ImageSource) => Promise<T>) {
   const source = await openSource(reference, access);
@@ -35,6 +37,12 @@ export function findLazyReferrer(reference: string, access: AccessOptions, subje
     }
     return undefined;
   });
+}
+
+/** Rejects unless `access.credentials` alone, with no provider to fall back on, get the first byte of `layer`. */
+export function tryCredentials(reference: string, access: AccessOptions, layer: Descriptor): Promise<void> {
+  const alone = { ...access, credentialProviders: undefined, blobProxy: undefined, deadlineMs: TRIAL_MS };
+  return withSource(reference, alone, (source) => source.readRange(layer.digest, 0, 1, () => {}));
 }
 
 export async function* downloadLayer(reference: string, access: AccessOptions, layer: Descriptor) {

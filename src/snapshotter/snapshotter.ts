@@ -92,7 +92,7 @@ export class Snapshotter {
       const top = claim.name === name && this.topOf(claim);
       if (!top || this.#skipped.below(top.name).length === 0) continue;
       const own = credentials && this.#skipped.imageOf(claim, true);
-      if (own) await images.setCredentials(own, credentials);
+      if (own) await images.setCredentials(own, credentials, claim.manifest.layers[0]);
       if (!claim.lazy || claim.lazy.identity !== images.get(top.image)?.plan.identity) {
         await this.#skipped.imageFor(top.name, CRI_NAMESPACE);
       }

@@ -20,7 +20,9 @@ describe("a node's lazy image", { ...needs("root", "fuse"), timeout: 30_000 }, (
     t.after(host.close);
     const images = new Images(root, host, { cacheDir: sample.folder() }, silent);
     const image = images.ensure("default", sample.reference, { kind: "nydus", depth: 2, identity: "sample" });
-    return { root, images, image, record: join(root, "images", `${image.id}.json`) };
+    const manifest = await fetch(`http://${sample.registry.host}/v2/sample/manifests/lazy`);
+    const [layer] = (await manifest.json()).layers;
+    return { root, images, image, layer, record: join(root, "images", `${image.id}.json`) };
   }
 
   test("is mounted again if someone unmounted it under a container", async (t) => {
@@ -43,8 +45,32 @@ describe("a node's lazy image", { ...needs("root", "fuse"), timeout: 30_000 }, (
     assert.deepEqual(mountsUnder(root), []);
   });
 
+  test("keeps a working secret until another one can read its blobs", async (t) => {
+    const { images, image, layer, record } = await setUp(t);
+    const [working, wrong] = ["right", "wrong"].map((password) => ({ username: "ann", password }));
+    const { options } = sample.registry;
+    t.after(() => Object.assign(options, { auth: undefined, hook: undefined }));
+    const inUse = () => [JSON.parse(readFileSync(record)).credentials, image.served.pinned.origin.access.credentials];
+    options.auth = { type: "token", ...working };
+    await images.setCredentials(image, working, layer);
+    const path = await images.mount(image);
+
+    await images.setCredentials(image, wrong, layer);
+    assert.deepEqual(inUse(), [working, working]);
+    assert.equal(await readFile(join(path, "name"), "utf8"), "sample");
+
+    options.auth = { type: "token", ...wrong };
+    options.hook = ({ kind }) => (kind === "blob" ? { status: 403 } : undefined);
+    await images.setCredentials(image, wrong, layer);
+    assert.deepEqual(inUse(), [working, working]);
+
+    options.hook = undefined;
+    await images.setCredentials(image, wrong, layer);
+    assert.deepEqual(inUse(), [wrong, wrong]);
+  });
+
   test("gets its record and its secret at the next try, if the disk refused them", async (t) => {
-    const { images, image, record } = await setUp(t);
+    const { images, image, layer, record } = await setUp(t);
     const credentials = { username: "ann", password: "rotated" };
     const stored = () => JSON.parse(readFileSync(record, "utf8"));
     async function atSecondTry(step) {
@@ -55,7 +81,7 @@ describe("a node's lazy image", { ...needs("root", "fuse"), timeout: 30_000 }, (
     }
     await atSecondTry(() => images.open(image));
     assert.equal(stored().pinned.origin.reference, sample.reference);
-    await atSecondTry(() => images.setCredentials(image, credentials));
+    await atSecondTry(() => images.setCredentials(image, credentials, layer));
     assert.deepEqual([stored().credentials, image.served.pinned.origin.access.credentials], [credentials, credentials]);
   });
 });
