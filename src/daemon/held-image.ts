@@ -110,6 +110,16 @@ export class HeldImage implements ServedImage {
     this.#finish();
   }
 
+  /** No server will have the image again. Dropping its session fails its reads, which would otherwise wait for ever. */
+  async refuse(error: LazuliError): Promise<void> {
+    const { mount } = this.#record;
+    const report = (what: string) => (cause: unknown) => this.#log("error", what, { cause: describeError(cause) });
+    report("an image is no longer served")(error);
+    this.letGo();
+    if (mount) await unmount(mount.path, mount.device).catch(report("unmounting failed"));
+    this.#finish();
+  }
+
   async #mount(dir: string, options: MountOptions): Promise<void> {
     const { driver = "auto", rootfs } = options;
     const path = await claimMountPoint(dir);

@@ -16,6 +16,7 @@ export async function hold(child: ChildProcess, { stateDir, log = silent }: Host
   const server = new Supervisor(child, {
     log,
     ended: (id) => images.get(id)?.forget(),
+    refused: (id, error) => images.get(id)?.refuse(error),
     restore() {
       for (const image of images.values()) image.reopen();
       for (const image of images.values()) image.resume();
@@ -69,6 +70,7 @@ export async function hold(child: ChildProcess, { stateDir, log = silent }: Host
       return server.pid;
     },
     async open(spec) {
+      server.suspects.throwIfRefused(spec);
       const id = ++latestId;
       return add({ record: { id, pinned: await server.call("open", { id, spec }) }, session: undefined });
     },

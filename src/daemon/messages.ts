@@ -35,6 +35,8 @@ export interface Calls {
   ping(args: object): null;
   /** Takes connections from the next holder on this socket file. */
   listen(args: { path: string }): null;
+  /** These images are opened after the others, and one at a time. It comes before any of them. */
+  suspect(args: { ids: number[] }): null;
   /** Answers with the pinned spec. */
   open(args: { id: number; spec: ImageSpec }): ImageSpec;
   /** Opens an image that an earlier server had, trying until it can. */
@@ -56,7 +58,15 @@ export type Args<Op extends keyof Calls> = Parameters<Calls[Op]>[0];
 export type Result<Op extends keyof Calls> = ReturnType<Calls[Op]>;
 export type Request = { [Op in keyof Calls]: { call: number; op: Op; args: Args<Op> } }[keyof Calls];
 
+/** How far an attempt to open the image with the id `opening` has come. */
+export interface OpeningNotice {
+  opening: number;
+  name: string;
+  state: "begun" | "done" | "failed";
+}
+
 export type Notice =
+  | OpeningNotice
   | { answer: number; value?: unknown; error?: { code: ErrorCode; message: string; remedy?: string | undefined } }
   | { log: Parameters<Log> }
   | { ended: number };

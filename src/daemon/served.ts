@@ -3,7 +3,6 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { describeError } from "../errors.js";
 import { readSuperblocks } from "../format/rafs/reader.js";
 import { PAGE } from "../format/tree.js";
-import { serveImage } from "../image/open.js";
 import { settle } from "../image/pending.js";
 import { withAccess } from "../image/spec.js";
 import type { Image, ImageDevice, ImageSpec } from "../image/types.js";
@@ -19,6 +18,8 @@ import type { AccessOptions } from "../oci/types.js";
 import type { ImageRecord, MountRecord } from "./messages.js";
 import type { Driver } from "./types.js";
 
+type Reopen = (spec: ImageSpec) => Promise<Image>;
+
 const MAX_RETRY_MS = 5000;
 
 /** The chunk table at the end of a bootstrap is never fetched for a mount. */
@@ -33,6 +34,7 @@ export class Served {
   readonly record: ImageRecord;
   readonly ended: Promise<void>;
   session: Session | undefined;
+  readonly #reopen: Reopen;
   readonly #log: Log;
   readonly #resumed: boolean;
   /** The latest attempt to open it. */
@@ -44,14 +46,15 @@ export class Served {
   #finish = () => {};
 
   /** Without `opening`, an earlier server had the image: it is opened again, and its reads wait until that works. */
-  constructor(record: ImageRecord, opening: Promise<Image> | undefined, log: Log) {
+  constructor(record: ImageRecord, opening: Promise<Image> | undefined, reopen: Reopen, log: Log) {
     this.record = record;
+    this.#reopen = reopen;
     this.#log = log;
     this.#resumed = !opening;
     this.ended = new Promise((resolve) => {
       this.#finish = resolve;
     });
-    this.#opening = opening ?? serveImage(record.pinned, log);
+    this.#opening = opening ?? reopen(record.pinned);
     this.#open();
   }
 
@@ -115,7 +118,7 @@ export class Served {
         await sleep(delay);
         this.#endIfOver();
         if (this.#ending) return;
-        this.#opening = serveImage(this.record.pinned, this.#log);
+        this.#opening = this.#reopen(this.record.pinned);
       }
     }
     if (this.#ending) return this.#image.close().catch(() => {});

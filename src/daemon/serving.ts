@@ -2,12 +2,12 @@
 // It must never touch one of its own mounts, as it would wait for itself.
 
 import { describeError, LazuliError } from "../errors.js";
-import { serveImage } from "../image/open.js";
 import type { Image } from "../image/types.js";
 import type { Log } from "../log.js";
 import { trimWhenIdle } from "../native/memory.js";
 import { Channel } from "./channel.js";
 import { type Args, type Calls, type Notice, type Request, type Result, SERVER_FD } from "./messages.js";
+import { Opener } from "./opener.js";
 import { Served } from "./served.js";
 
 type Handlers = { [Op in keyof Calls]: (args: Args<Op>, fds: number[]) => Result<Op> | Promise<Result<Op>> };
@@ -17,11 +17,12 @@ export function serve(first: Request, early: Promise<Image> | undefined): Log {
   trimWhenIdle();
   const images = new Map<number, Served>();
   const log: Log = (...event) => channel.send({ log: event });
+  const opener = new Opener((notice) => channel.send(notice), log);
   let orphaned = false;
   let stopListening = () => {};
 
   function add(id: number, spec: Args<"open">["spec"], opening?: Promise<Image>): Served {
-    const served = new Served({ id, pinned: spec }, opening, log);
+    const served = new Served({ id, pinned: spec }, opening, (pinned) => opener.open(id, pinned), log);
     images.set(id, served);
     served.ended.then(() => {
       images.delete(id);
@@ -53,8 +54,9 @@ export function serve(first: Request, early: Promise<Image> | undefined): Log {
       });
       return null;
     },
+    suspect: ({ ids }) => opener.suspect(ids) ?? null,
     async open({ id, spec }) {
-      const opening = early ?? serveImage(spec, log);
+      const opening = opener.open(id, spec, early);
       early = undefined;
       return (await add(id, spec, opening).image()).pinned;
     },

@@ -6,12 +6,15 @@ import { duplicate } from "../native/syscalls.js";
 import { Channel } from "./channel.js";
 import { type Args, type Calls, type Notice, type Request, type Result, SERVER_FD } from "./messages.js";
 import { spawnServer } from "./spawn.js";
+import { MAX_CRASHES, Suspects } from "./suspects.js";
 
 export interface Owner {
   log: Log;
   /** Brings a new server up to date, with `tell`. Its first message must carry no descriptors. */
   restore(): void;
   ended(id: number): void;
+  /** Opening this image crashes servers, so the next one must not be told of it. */
+  refused(id: number, error: LazuliError): void;
 }
 
 interface Waiting {
@@ -24,10 +27,9 @@ interface Waiting {
 /** A server that fails by itself sooner than this after its start is restarted ever more slowly. */
 const STABLE_MS = 10_000;
 const MAX_DELAY_MS = 5000;
-/** A call fails when so many servers have crashed on it. */
-const MAX_CRASHES = 3;
 
 export class Supervisor {
+  readonly suspects = new Suspects();
   readonly #owner: Owner;
   readonly #waiting = new Map<number, Waiting>();
   #child: ChildProcess | undefined;
@@ -67,8 +69,7 @@ export class Supervisor {
     clearTimeout(this.#timer);
     this.#channel?.close();
     this.#child = this.#channel = undefined;
-    for (const { reject } of this.#waiting.values()) reject(closed());
-    this.#waiting.clear();
+    this.#fail(() => true, closed());
     if (child && wait) await new Promise((resolve) => child.once("exit", resolve));
     else child?.unref();
   }
@@ -92,8 +93,11 @@ export class Supervisor {
 
   #take(notice: Notice): void {
     if ("log" in notice) this.#owner.log(notice.log[0], notice.log[1], notice.log[2] ?? undefined);
-    else if ("ended" in notice) this.#owner.ended(notice.ended);
-    else {
+    else if ("opening" in notice) this.suspects.note(notice);
+    else if ("ended" in notice) {
+      this.suspects.clear(notice.ended);
+      this.#owner.ended(notice.ended);
+    } else {
       const { answer, value, error } = notice;
       const waiting = this.#waiting.get(answer);
       this.#waiting.delete(answer);
@@ -111,14 +115,27 @@ export class Supervisor {
     this.#crashes = crashed && uptimeMs < STABLE_MS ? this.#crashes + 1 : 0;
     const delayMs = this.#crashes < 2 ? 0 : Math.min(25 * 2 ** this.#crashes, MAX_DELAY_MS);
     this.#owner.log("warn", "the server ended, and is restarted", { cause, delayMs });
-    for (const [call, waiting] of crashed ? this.#waiting : []) {
-      if (++waiting.crashes < MAX_CRASHES) continue;
-      this.#waiting.delete(call);
+    if (!crashed) this.suspects.killed();
+    else if (!this.suspects.crashed(cause, (id, error) => this.#refuse(id, error))) {
       const remedy = "Check the host with 'lazuli doctor'.";
-      waiting.reject(new LazuliError("HOST", `the serving process keeps ending (${cause})`, { remedy }));
+      const error = new LazuliError("HOST", `the serving process keeps ending (${cause})`, { remedy });
+      this.#fail((waiting) => ++waiting.crashes >= MAX_CRASHES, error);
     }
     // A timer also lets the answers that the dead server gave take effect first.
     this.#timer = setTimeout(() => this.#restart(), delayMs);
+  }
+
+  #refuse(id: number, error: LazuliError): void {
+    this.#fail(({ request: { args } }) => "id" in args && args.id === id, error);
+    this.#owner.refused(id, error);
+  }
+
+  #fail(isLost: (waiting: Waiting) => boolean, error: Error): void {
+    for (const [call, waiting] of this.#waiting) {
+      if (!isLost(waiting)) continue;
+      this.#waiting.delete(call);
+      waiting.reject(error);
+    }
   }
 
   #restart(): void {
@@ -128,6 +145,8 @@ export class Supervisor {
       this.#died(String(error), 0);
       return;
     }
+    // Even with none: a server whose first message is `open` begins with that before it can say so.
+    this.tell("suspect", { ids: this.suspects.ids });
     this.#owner.restore();
     for (const { request } of this.#waiting.values()) this.#channel?.send(request);
   }

@@ -48,7 +48,12 @@ export async function claimMountPoint(dir: string): Promise<string> {
     const path = await canonicalPath(dir);
     const found = mountAt(path);
     if (found?.type === FUSE_TYPE && (await isDead(path))) await unmount(path, found.device);
-    else if (found) {
+    else if (found?.type === "erofs") {
+      // The kernel answers for EROFS from its caches, so nothing tells a dead mount from one that is in use.
+      const problem = `${dir} holds an EROFS mount, which is dead if both of Lazuli's processes were killed`;
+      const remedy = `If its files fail with EIO, clear it as root with 'umount --lazy ${path}'; else choose another folder.`;
+      throw new LazuliError("BUSY", problem, { remedy });
+    } else if (found) {
       const remedy = `Choose another folder, or unmount it with '${isRoot() ? "umount" : "fusermount3 -u"} ${path}'.`;
       throw new LazuliError("BUSY", `${dir} is already a mount point (${found.type})`, { remedy });
     }

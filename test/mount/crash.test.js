@@ -8,6 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { startHost } from "#src/daemon/host.js";
 import { mount } from "#src/daemon/mount.js";
+import { copy } from "#src/index.js";
 import { finish, run, start } from "#tools/testbed/process.js";
 import { mountsUnder } from "#tools/testbed/scratch.js";
 import { LAZULI } from "../support/cli.js";
@@ -163,6 +164,85 @@ describe("a mount's processes", { ...needs("root", "fuse"), timeout: 120_000 }, 
     assert.equal(await Promise.race([waiting, sleep(100, "waits")]), "waits");
     sample.registry.options.hook = undefined;
     assert.equal(await waiting, "small");
+  });
+
+  /** Aborts the server whenever it asks for the culprit, a second name of the sample. Other answers come after that. */
+  async function crashOnCulprit(t, host) {
+    const reference = `${sample.registry.host}/culprit:lazy`;
+    await copy({ source: sample.reference, target: reference });
+    const culprit = { spec: sample.spec({ origin: { reference } }), signal: "SIGABRT", crashed: new Set() };
+    culprit.arm = () => {
+      sample.registry.options.hook = ({ path }) => {
+        if (!path.includes("/culprit/")) return sleep(100);
+        if (!host.serverPid || culprit.crashed.has(host.serverPid)) return "handled";
+        culprit.crashed.add(host.serverPid);
+        process.kill(host.serverPid, culprit.signal);
+        return "handled";
+      };
+    };
+    t.after(() => delete sample.registry.options.hook);
+    return culprit;
+  }
+
+  test("refuse an image whose opening crashes the server, and not one that is opened beside it", async (t) => {
+    const host = await startHost();
+    t.after(host.close);
+    const culprit = await crashOnCulprit(t, host);
+    await host.open(sample.spec());
+    culprit.arm();
+    const refusal = { code: "LIMIT", message: /culprit:lazy is refused.* 3 times while opening it \(SIGABRT\)/ };
+    const [, beside] = await Promise.all([assert.rejects(host.open(culprit.spec), refusal), host.open(sample.spec())]);
+    await assert.rejects(host.open(culprit.spec), refusal);
+    assert.equal(culprit.crashed.size, 3);
+    await beside.mount(sample.folder());
+    assert.equal(await readFile(join(beside.mounted.path, "small"), "utf8"), "small");
+  });
+
+  for (const { name, options, needs: needed } of WAYS.slice(0, 2)) {
+    test(`end the ${name} mount whose reopening crashes the server, but not for kills`, needs(...needed), async (t) => {
+      const errors = [];
+      const host = await startHost({ log: (level, _, fields) => level === "error" && errors.push(fields.cause) });
+      t.after(host.close);
+      const culprit = await crashOnCulprit(t, host);
+      const [keptPath, lostPath] = [sample.folder(), sample.folder()];
+      await (await host.open(sample.spec())).mount(keptPath, options);
+      await (await host.open(culprit.spec)).mount(lostPath, options);
+
+      process.kill(host.serverPid, "SIGSTOP");
+      await run(["rm", "-rf", culprit.spec.cacheDir]);
+      culprit.signal = "SIGKILL";
+      culprit.arm();
+      await killServer(host);
+      await until(() => culprit.crashed.size > 3);
+      assert.equal(host.images.length, 2);
+
+      const kills = culprit.crashed.size;
+      culprit.signal = "SIGABRT";
+      const failing = assert.rejects(readFile(join(lostPath, "a")));
+      await until(() => mountsUnder(lostPath).length === 0);
+      await Promise.all([failing, assertReads(keptPath, "a")]);
+      assert.deepEqual([culprit.crashed.size - kills, host.images.length], [3, 1]);
+      assert.match(errors.join(), /culprit:lazy .* is refused/);
+    });
+  }
+
+  test("say how to clear the EROFS mount that both left when they were killed", needs("erofs"), async (t) => {
+    const path = sample.folder();
+    const flags = ["--driver", "erofs", "--cache-dir", sample.folder()];
+    const holder = start([...LAZULI, "mount", ...flags, sample.reference, path]);
+    t.after(() => holder.stop());
+    await holder.printed(/\n/);
+    const [server, inUse] = [childOf(holder.pid), await open(path)];
+    t.after(() => inUse.close());
+    await holder.stop("SIGKILL");
+    process.kill(server, "SIGKILL");
+    await until(() => hasEnded(server));
+
+    const { code, message, remedy } = await mount(sample.spec(), path).catch((error) => error);
+    assert.match(`${code} ${message}`, /^BUSY .* EROFS mount, which is dead if/);
+    await run(/'(.*)'/.exec(remedy)[1].split(" "));
+    t.after((await mount(sample.spec(), path)).close);
+    await assertReads(path, "a");
   });
 
   test("give up on a server that cannot start, and say so", async (t) => {
