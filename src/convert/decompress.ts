@@ -97,7 +97,10 @@ async function* decompress(input: Input, onBlock?: OnBlock): AsyncGenerator<Buff
   try {
     for (let filled = 0, outOffset = 0, done = false; !done; ) {
       const bytes = await input.fill(1);
-      const { consumed, produced, ended } = await decoder.stepAsync(bytes, buffers[0].subarray(filled), !!onBlock);
+      const room = buffers[0].subarray(filled);
+      // One block is inflated sooner than it is handed to another thread and back.
+      const { consumed, produced, ended } =
+        onBlock && inflater ? inflater.step(bytes, room, true) : await decoder.stepAsync(bytes, room);
       input.consume(consumed);
       filled += produced;
       outOffset += produced;

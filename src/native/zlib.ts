@@ -83,9 +83,9 @@ export class Inflater {
   }
 
   /** As `step`, on another thread. */
-  async stepAsync(input: Buffer, output: Buffer, byBlock = false): Promise<InflateStep> {
+  async stepAsync(input: Buffer, output: Buffer): Promise<InflateStep> {
     this.#point(input, output);
-    return this.#outcome(await zlib().inflateAsync(this.#stream, byBlock ? Z_BLOCK : Z_NO_FLUSH), input, output);
+    return this.#outcome(await zlib().inflateAsync(this.#stream, Z_NO_FLUSH), input, output);
   }
 
   /** After a step by block that stopped just before a block: the unread bits of the last consumed byte. */
