@@ -1,4 +1,5 @@
 import { buffer } from "node:stream/consumers";
+import { setFlagsFromString } from "node:v8";
 import { optimize } from "../container/optimize.js";
 import { convert } from "../convert/convert.js";
 import type { ConvertOptions, ConvertResult } from "../convert/options.js";
@@ -64,6 +65,8 @@ async function runReverse(values: Values<typeof conversionFlags>, places: Conver
 
 /** Converts as the flags say, and prints the result. */
 export async function runConversion(values: Values<typeof conversionFlags>, places: ConvertOptions, json = false) {
+  // The time goes to the codecs. V8's background marking and inlining would take more from them than they give back.
+  setFlagsFromString("--no-incremental-marking --no-turbo-inlining");
   const result = await (values.reverse
     ? runReverse(values, places)
     : convert({ ...places, ...(await conversionOptions(values)) }));
