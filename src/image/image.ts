@@ -5,6 +5,7 @@ import { readTree } from "../format/rafs/reader.js";
 import type { Inode, TreeView } from "../format/rafs/view.js";
 import { PAGE } from "../format/tree.js";
 import type { Log } from "../log.js";
+import { openBackend, openSource } from "../oci/open.js";
 import type { AccessOptions, BlobSource, Document, ImageConfig } from "../oci/types.js";
 import { Blocks } from "./blocks.js";
 import type { Cache } from "./cache/cache.js";
@@ -17,7 +18,7 @@ import type { Layout } from "./layout.js";
 import type { Pack } from "./pack/pack.js";
 import { Replay } from "./pack/replay.js";
 import { Pending, settle } from "./pending.js";
-import { connect, withAccess } from "./spec.js";
+import { withAccess } from "./spec.js";
 import type { Image, ImageDevice, ImageSpec, ImageStats } from "./types.js";
 import { Upkeep } from "./upkeep.js";
 import { Waits } from "./waits.js";
@@ -36,6 +37,11 @@ export interface ImageParts {
   pack: Pack | undefined;
   log: Log;
   readConfig(): Promise<ImageConfig | undefined>;
+}
+
+/** Opens what holds the blobs of `spec`. */
+function connect({ origin }: ImageSpec): Promise<BlobSource> {
+  return "reference" in origin ? openSource(origin.reference, origin.access) : openBackend(origin.backend);
 }
 
 export class LazyImage implements Image {

@@ -1,5 +1,4 @@
-import { openBackend, openSource } from "../oci/open.js";
-import type { AccessOptions, BlobSource } from "../oci/types.js";
+import type { AccessOptions } from "../oci/types.js";
 import type { ImageSpec } from "./types.js";
 
 /** A reference stands for its spec with all defaults. */
@@ -13,9 +12,4 @@ export function withAccess(spec: ImageSpec, access: AccessOptions): ImageSpec {
   if ("reference" in origin) return { ...spec, origin: { ...origin, access } };
   if (!("access" in origin.backend)) return spec;
   return { ...spec, origin: { ...origin, backend: { ...origin.backend, access } } };
-}
-
-/** Opens what holds the blobs of `spec`. */
-export function connect({ origin }: ImageSpec): Promise<BlobSource> {
-  return "reference" in origin ? openSource(origin.reference, origin.access) : openBackend(origin.backend);
 }
