@@ -27,6 +27,8 @@ function locate([offset, length, size]: NonNullable<Use["read"]>, file: Inode): 
 
 /** How far the margin reaches from a recorded page, and its size: a share of the recorded pages, or at least so many. */
 const MARGIN = { reach: 4, share: 0.12, least: 64 };
+/** Other surroundings show first in the C library: in the calls that reach them, and in its code for each processor. */
+const C_LIBRARY = { name: /\/(libc[.-]|ld-musl-)[^/]*$/, weight: 8 };
 
 /**
  * On another processor, or in other surroundings, a program takes slightly other paths through its code. These are the
@@ -35,7 +37,7 @@ const MARGIN = { reach: 4, share: 0.12, least: 64 };
 async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; page: number }[]> {
   const margin: { file: Inode; page: number; chance: number }[] = [];
   const start = Buffer.alloc(PAGE);
-  for (const { file, pages } of files) {
+  for (const { file, path, pages } of files) {
     const segments = readSegments(start.subarray(0, await settle(() => image.readFile(file, 0, start))));
     if (segments.length === 0) continue;
     const count = Math.ceil(file.size / PAGE);
@@ -45,7 +47,8 @@ async function marginOf(files: Touched[], image: Image): Promise<{ file: Inode; 
         if (!pages.has(near)) chances.set(near, (chances.get(near) ?? 0) + 1 / Math.abs(near - page));
       }
     }
-    for (const [page, chance] of chances) margin.push({ file, page, chance: chance * (pages.size / count) ** 2 });
+    const weight = (pages.size / count) ** 2 * (C_LIBRARY.name.test(path) ? C_LIBRARY.weight : 1);
+    for (const [page, chance] of chances) margin.push({ file, page, chance: chance * weight });
   }
   return margin.sort((a, b) => b.chance - a.chance);
 }
