@@ -50,7 +50,7 @@ export async function claimMountPoint(dir: string): Promise<string> {
     if (found?.type === FUSE_TYPE && (await isDead(path))) await unmount(path, found.device);
     else if (found?.type === "erofs") {
       // The kernel answers for EROFS from its caches, so nothing tells a dead mount from one that is in use.
-      const problem = `${dir} holds an EROFS mount, which is dead if both of Lazuli's processes were killed`;
+      const problem = `${dir} is already a mount point (erofs), which is dead if both of Lazuli's processes were killed`;
       const remedy = `If its files fail with EIO, clear it as root with 'umount --lazy ${path}'; else choose another folder.`;
       throw new LazuliError("BUSY", problem, { remedy });
     } else if (found) {

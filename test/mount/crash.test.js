@@ -239,7 +239,7 @@ describe("a mount's processes", { ...needs("root", "fuse"), timeout: 120_000 }, 
     await until(() => hasEnded(server));
 
     const { code, message, remedy } = await mount(sample.spec(), path).catch((error) => error);
-    assert.match(`${code} ${message}`, /^BUSY .* EROFS mount, which is dead if/);
+    assert.match(`${code} ${message}`, /^BUSY .* mount point \(erofs\), which is dead if/);
     await run(/'(.*)'/.exec(remedy)[1].split(" "));
     t.after((await mount(sample.spec(), path)).close);
     await assertReads(path, "a");
