@@ -82,6 +82,8 @@ export class Upkeep {
   /** Gives the image its row in the cache's listing. */
   introduce(): void {
     const { name, manifest, entry, devices, pack } = this.#parts;
+    // Only a mount knows of the pack, so a reader leaves the row that is there.
+    if (!this.#serving && entry.read("about")) return;
     const items = [...devices.map(({ origin }) => origin.entry.name), ...(pack ? [pack.entryName] : [])];
     const about: About = { name, digest: manifest?.descriptor.digest, items };
     entry.write("about", Buffer.from(JSON.stringify(about)));
